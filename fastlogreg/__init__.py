@@ -1,0 +1,1 @@
+"""Exact, fast, parallel logistic regression on a CPU."""

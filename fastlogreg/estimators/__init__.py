@@ -1,0 +1,1 @@
+"""The estimator classes: they validate and delegate."""

@@ -1,0 +1,1 @@
+"""Turns what users hand over into a checked `Problem`."""

@@ -1,0 +1,1 @@
+"""Compiled loops over arrays and scalars. Nothing here sees a Python object."""

@@ -1,0 +1,1 @@
+"""Optimisers, one a file. They see rows only through `data`."""
