@@ -1,0 +1,101 @@
+"""Labels of any type, as sorted classes and small integer codes."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from fastlogreg.compat import DataConversionWarning
+
+# Whole numbers within this range are coded by table look-up, without sorting.
+TABLE_RANGE = 2**16
+# Classes seen in this many spread rows are tried first, so that long text columns are never sorted.
+PEEK_ROWS = 512
+FEW_CLASSES = 4
+
+
+def as_labels(y: Any, name: str = "y") -> np.ndarray:
+    if y is None:
+        raise ValueError("This estimator requires y to be passed, but the target y is None.")
+    labels = np.asarray(y)
+    if labels.dtype.kind in "US" and isinstance(y, list | tuple) and len(set(map(type, y))) > 1:
+        labels = np.asarray(y, dtype=object)  # NumPy would turn a NaN among strings into the text "nan"
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        message = "A column-vector y was passed when a 1d array was expected. Use y.ravel()."
+        warnings.warn(message, DataConversionWarning, stacklevel=4)
+        labels = labels[:, 0]
+    if labels.ndim != 1:
+        raise ValueError(f"{name} should be a 1d array of labels, but has shape {labels.shape}.")
+    return labels
+
+
+def encode_labels(y: Any, name: str = "y") -> tuple[np.ndarray, np.ndarray]:
+    """The sorted distinct labels, and each row's position among them as a small integer."""
+    labels = as_labels(y, name)
+    if not len(labels):
+        return labels, np.empty(0, np.uint8)
+    if labels.dtype.kind == "c":
+        raise ValueError(f"Complex data not supported in {name}.")
+    if labels.dtype.kind in "biuf":
+        return encode_numbers(labels, name)
+    if labels.dtype.kind == "O":
+        return encode_objects(labels, name)
+    if labels.dtype.kind in "mM":
+        refuse_missing(np.isnat(labels), name)
+    classes = np.unique(labels[:: len(labels) // PEEK_ROWS + 1])
+    if len(classes) <= FEW_CLASSES:
+        matches = [labels == label for label in classes]
+        if sum(map(np.count_nonzero, matches)) == len(labels):
+            return classes, np.add.reduce(
+                [match * np.uint8(code) for code, match in enumerate(matches)], dtype=np.uint8
+            )
+    return encode_by_sorting(labels)
+
+
+def encode_by_sorting(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    classes = np.unique(labels)
+    return classes, np.searchsorted(classes, labels).astype(code_type(len(classes)))
+
+
+def code_type(n_classes: int) -> np.dtype:
+    return np.min_scalar_type(n_classes - 1)
+
+
+def encode_numbers(labels: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
+    low, high = labels.min(), labels.max()
+    if labels.dtype.kind == "f" and not np.isfinite(low + high):
+        refuse_missing(~np.isfinite(labels), name)
+    is_high = labels == high
+    if low != high and np.count_nonzero(is_high) + np.count_nonzero(labels == low) == len(labels):
+        return np.array([low, high], labels.dtype), is_high.view(np.uint8)
+    if labels.dtype.kind in "iu" and int(high) - int(low) < TABLE_RANGE and abs(int(high)) < 2**62:
+        shifted = labels.astype(np.intp, copy=False) - int(low)
+        present = np.bincount(shifted) > 0
+        table = (np.cumsum(present) - 1).astype(code_type(np.count_nonzero(present)))
+        return (np.flatnonzero(present) + int(low)).astype(labels.dtype), table[shifted]
+    return encode_by_sorting(labels)
+
+
+def encode_objects(labels: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
+    values = labels.tolist()
+    distinct = set(values)
+    if any(map(is_missing, distinct)):
+        refuse_missing(np.array([is_missing(value) for value in values]), name)
+    try:
+        ordered = sorted(distinct)
+    except TypeError:
+        kinds = sorted({type(label).__name__ for label in distinct})
+        raise ValueError(f"{name} mixes labels of types that cannot be ordered: {kinds}.") from None
+    code_of = {label: code for code, label in enumerate(ordered)}
+    codes = np.fromiter(map(code_of.__getitem__, values), code_type(len(ordered)), len(values))
+    return np.fromiter(ordered, object, len(ordered)), codes
+
+
+def is_missing(label: Any) -> bool:
+    equal = label == label  # False for NaN, and neither True nor False for pandas' NA
+    return label is None or not (equal is True or equal is np.True_)
+
+
+def refuse_missing(missing: np.ndarray, name: str) -> None:
+    if missing.any():
+        raise ValueError(f"Input {name} contains NaN, infinity or a missing label at row {missing.argmax()}.")

@@ -1,0 +1,96 @@
+"""Every JIT flag, and the disk cache of compiled kernels.
+
+Numba's own cache raises when nothing is writable or a file is damaged, misses edits to callees in other
+files, and loses entries when processes race. This one keeps a self-checking file for each signature.
+"""
+
+import hashlib
+import os
+import pickle
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core.caching import NullCache
+from numba.core.compiler import CompileResult
+from numba.core.serialize import dumps
+
+# Reassociation lets sums vectorise; full fastmath would also delete the checks for NaN and infinity.
+# Without the runtime, kernels cannot allocate, and threads do not contend for reference counts.
+FLAGS = {
+    "fastmath": {"reassoc", "contract"},
+    "error_model": "numpy",
+    "no_cfunc_wrapper": True,
+    "_nrt": False,
+}
+INLINED = FLAGS | {"forceinline": True, "no_cpython_wrapper": True}
+DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def kernel(function: Callable[..., Any], **flags: Any) -> Any:
+    """Compile on first use, or load from disk. The caller passes in all outputs and scratch space."""
+    dispatcher = numba.njit(**(FLAGS | {"nogil": True} | flags))(function)
+    dispatcher._cache = DiskCache(f"{function.__module__}.{function.__qualname__}")
+    return dispatcher
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """A piece of other kernels, not callable from Python."""
+    return numba.njit(**INLINED)(function)
+
+
+def exactly_ordered(function: Callable[..., Any]) -> Any:
+    """A piece of other kernels whose accuracy depends on the order of its operations."""
+    return numba.njit(**(INLINED | {"fastmath": {"contract"}}))(function)
+
+
+def cache_folders() -> list[Path]:
+    """Where compiled kernels are looked for; the first that is writable receives new ones."""
+    if numba.config.CACHE_DIR:
+        return [Path(numba.config.CACHE_DIR, "fastlogreg")]
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fastlogreg")
+    return [Path(__file__).parent / "__pycache__", *([user_cache] if user_cache.is_absolute() else [])]
+
+
+@cache
+def build_id() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    versions = (numba.__version__, sys.version, numba.config.BOUNDSCHECK, numba.config.OPT)
+    return hashlib.sha256(sources).hexdigest() + repr(versions)
+
+
+class DiskCache(NullCache):
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def file_name(self, signature: Any, codegen: Any) -> str:
+        key = repr((build_id(), self.name, str(signature), codegen.magic_tuple()))
+        return f"{self.name.rpartition('.')[2]}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.kernel"
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        target_context.refresh()
+        for folder in cache_folders():
+            with suppress(OSError):
+                content = (folder / self.file_name(sig, target_context.codegen())).read_bytes()
+                digest, payload = content[:DIGEST_BYTES], content[DIGEST_BYTES:]
+                if hashlib.sha256(payload).digest() == digest:
+                    return CompileResult._rebuild(target_context, *pickle.loads(payload))
+        return None
+
+    def save_overload(self, sig: Any, cres: Any) -> None:
+        if cres.library.has_dynamic_globals:  # addresses are not valid in another process
+            return
+        payload = dumps(cres._reduce())
+        for folder in cache_folders():
+            with suppress(OSError):
+                folder.mkdir(parents=True, exist_ok=True)
+                with tempfile.TemporaryDirectory(dir=folder) as private:
+                    draft = Path(private, "draft")
+                    draft.write_bytes(hashlib.sha256(payload).digest() + payload)
+                    draft.replace(folder / self.file_name(sig, cres.codegen))
+                return

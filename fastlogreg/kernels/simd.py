@@ -1,0 +1,228 @@
+"""Matrix products on small tiles, written as vector instructions because LLVM does not register-block loops.
+
+Nothing here checks bounds. Arrays are float64, and rows are contiguous and a multiple of LANES long,
+except where a docstring says otherwise.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numba
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+CPU_FEATURES = numba.config.CPU_FEATURES
+LANES = (
+    8
+    if "+avx512f" in (binding.get_host_cpu_features().flatten() if CPU_FEATURES is None else CPU_FEATURES)
+    else 4
+)
+# Vectors across one register block: four rows of them must fit in the registers, with their operands.
+STRIP = 4 if LANES == 8 else 3
+
+INDEX, INT32 = ir.IntType(64), ir.IntType(32)
+VECTOR = ir.VectorType(ir.DoubleType(), LANES)
+ZERO = ir.Constant(VECTOR, [0.0] * LANES)
+
+
+def padded(size: int) -> int:
+    return -(-size // LANES) * LANES
+
+
+class Emitter:
+    """Shorthand for the instructions below."""
+
+    def __init__(self, context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> None:
+        self.builder = builder
+        self.args = [
+            context.make_array(kind)(context, builder, value) if isinstance(kind, types.Array) else value
+            for kind, value in zip(signature.args, values, strict=True)
+        ]
+
+    def plus(self, index: Any, constant: int) -> Any:
+        return self.builder.add(index, INDEX(constant))
+
+    def shape(self, array: Any) -> list[Any]:
+        return cgutils.unpack_tuple(self.builder, array.shape)
+
+    def at(self, array: Any, *indices: Any) -> Any:
+        """The address of an element; the last axis is taken to be contiguous."""
+        b = self.builder
+        pointer = array.data
+        if len(indices) == 2:
+            pointer = self.strided(array, pointer, 0, indices[0])
+        return b.gep(pointer, [indices[-1]])
+
+    def strided(self, array: Any, pointer: Any, axis: int, index: Any) -> Any:
+        b = self.builder
+        offset = b.mul(index, b.extract_value(array.strides, axis))
+        return b.bitcast(b.gep(b.bitcast(pointer, cgutils.voidptr_t), [offset]), pointer.type)
+
+    def load(self, pointer: Any) -> Any:
+        kind = ir.VectorType(pointer.type.pointee, LANES)
+        return self.builder.load(self.builder.bitcast(pointer, kind.as_pointer()), align=1)
+
+    def store(self, vector: Any, pointer: Any) -> None:
+        self.builder.store(vector, self.builder.bitcast(pointer, VECTOR.as_pointer()), align=1)
+
+    def add_to(self, pointer: Any, vector: Any) -> None:
+        self.store(self.builder.fadd(self.load(pointer), vector), pointer)
+
+    def shuffle(self, first: Any, second: Any, lanes: Sequence[int]) -> Any:
+        return self.builder.shuffle_vector(
+            first, second, ir.Constant(ir.VectorType(INT32, LANES), list(lanes))
+        )
+
+    def spread(self, scalar: Any) -> Any:
+        vector = self.builder.insert_element(
+            ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, INT32(0)
+        )
+        return self.shuffle(vector, vector, [0] * LANES)
+
+    def accumulators(self, rows: int, columns: int) -> list[list[Any]]:
+        return [[cgutils.alloca_once_value(self.builder, ZERO) for _ in range(columns)] for _ in range(rows)]
+
+    def accumulate(self, sums: list[list[Any]], lefts: list[Any], rights: list[Any]) -> None:
+        b = self.builder
+        for column, right in enumerate(rights):
+            for row, left in enumerate(lefts):
+                product = b.fmul(left, right, flags=["contract"])
+                b.store(b.fadd(b.load(sums[row][column]), product, flags=["contract"]), sums[row][column])
+
+    def totals(self, vectors: list[Any]) -> Any:
+        """One vector of the sums of LANES vectors."""
+        span = 1
+        while len(vectors) > 1:
+            low = [lane + (LANES - span if lane & span else 0) for lane in range(LANES)]
+            high = [lane + span for lane in low]
+            vectors = [
+                self.builder.fadd(self.shuffle(a, b, low), self.shuffle(a, b, high))
+                for a, b in zip(vectors[::2], vectors[1::2], strict=True)
+            ]
+            span *= 2
+        return vectors[0]
+
+    def chunks(self, stop: Any, sizes: Sequence[int], body: Callable[[Any, int], None]) -> None:
+        """Cover `range(stop)` with the largest of `sizes` that fit, calling `body(start, size)`."""
+        b, start = self.builder, INDEX(0)
+        for size in sizes:
+            end = b.sub(stop, b.urem(b.sub(stop, start), INDEX(size)))
+            with cgutils.for_range_slice(b, start, end, INDEX(size)) as (index, _):
+                body(index, size)
+            start = end
+
+    def prefetch(self, pointer: Any) -> None:
+        b = self.builder
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
+        function = cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0")
+        b.call(function, [b.bitcast(pointer, cgutils.voidptr_t), INT32(0), INT32(3), INT32(1)])
+
+
+@intrinsic
+def combine(typing: Any, out: Any, left: Any, right: Any, depth: Any, upper: Any) -> Any:
+    """`out += left[:, :depth] @ right[:depth]`, for `left` in any layout. `upper` may skip the lower triangle."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        e = Emitter(context, builder, signature, values)
+        out, left, right, depth, upper = e.args
+        n_rows, n_columns = e.shape(out)
+
+        def strip(j: Any, width: int) -> None:
+            columns = [e.plus(j, lane) for lane in range(0, width, LANES)]
+
+            def block(i: Any, height: int) -> None:
+                rows = [e.plus(i, row) for row in range(height)]
+                sums = e.accumulators(height, len(columns))
+                with cgutils.for_range(builder, depth) as loop:
+                    column = e.strided(left, left.data, 1, loop.index)
+                    lefts = [e.spread(builder.load(e.strided(left, column, 0, row))) for row in rows]
+                    e.accumulate(sums, lefts, [e.load(e.at(right, loop.index, c)) for c in columns])
+                for row, row_sums in zip(rows, sums, strict=True):
+                    for column, total in zip(columns, row_sums, strict=True):
+                        e.add_to(e.at(out, row, column), builder.load(total))
+
+            e.chunks(builder.select(upper, e.plus(j, width), n_rows), (4, 2, 1), block)
+
+        e.chunks(n_columns, (STRIP * LANES, 2 * LANES, LANES), strip)
+
+    return types.void(out, left, right, types.int64, types.boolean), generate
+
+
+@intrinsic
+def dots(typing: Any, out: Any, left: Any, right: Any) -> Any:
+    """`out += left @ right.T`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        e = Emitter(context, builder, signature, values)
+        out, left, right = e.args
+        n_rows, n_columns = e.shape(out)
+
+        def strip(j: Any, width: int) -> None:
+            def block(i: Any, height: int) -> None:
+                rows = [e.plus(i, row) for row in range(height)]
+                sums = e.accumulators(height, width)
+                with cgutils.for_range_slice(builder, INDEX(0), e.shape(right)[1], INDEX(LANES)) as (k, _):
+                    lefts = [e.load(e.at(left, row, k)) for row in rows]
+                    e.accumulate(sums, lefts, [e.load(e.at(right, e.plus(j, c), k)) for c in range(width)])
+                for row, row_sums in zip(rows, sums, strict=True):
+                    e.add_to(e.at(out, row, j), e.totals([builder.load(total) for total in row_sums]))
+
+            e.chunks(n_rows, (STRIP - 1, 1), block)
+
+        e.chunks(n_columns, (LANES,), strip)
+
+    return types.void(out, left, right), generate
+
+
+@intrinsic
+def copy_row(
+    typing: Any, out: Any, row: Any, source: Any, start: Any, count: Any, centre: Any, ahead: Any
+) -> Any:
+    """`out[row] = source[start : start + count] - centre`, with zeros after `count`, from any real dtype.
+
+    Fills the whole vector in which `count` falls, and prefetches `source` at a distance of `ahead`.
+    """
+    dtype = source.dtype
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        e = Emitter(context, builder, signature, values)
+        out, row, source, start, count, centre, ahead = e.args
+
+        def put(j: Any, read: Callable[[Any], Any]) -> None:
+            pointer = e.at(source, builder.add(start, j))
+            e.prefetch(builder.gep(pointer, [ahead]))
+            vector = read(pointer)
+            if isinstance(dtype, types.Integer):
+                vector = (builder.sitofp if dtype.signed else builder.uitofp)(vector, VECTOR)
+            elif dtype != types.float64:
+                vector = builder.fpext(vector, VECTOR)
+            e.store(builder.fsub(vector, e.load(e.at(centre, j))), e.at(out, row, j))
+
+        rest = builder.urem(count, INDEX(LANES))
+
+        def read_rest(pointer: Any) -> Any:
+            kind = ir.VectorType(pointer.type.pointee, LANES)
+            mask = builder.icmp_signed("<", ir.VectorType(INDEX, LANES)(list(range(LANES))), e.spread(rest))
+            arguments = [builder.bitcast(pointer, kind.as_pointer()), INT32(1), mask, kind(None)]
+            name = f"llvm.masked.load.v{LANES}{pointer.type.pointee.intrinsic_name}.p0"
+            call = ir.FunctionType(kind, [argument.type for argument in arguments])
+            return builder.call(cgutils.get_or_insert_function(builder.module, call, name), arguments)
+
+        e.chunks(count, (LANES,), lambda j, _: put(j, e.load))
+        put(builder.sub(count, rest), read_rest)
+
+    index = types.int64
+    return types.void(out, index, source, index, index, centre, index), generate
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, index: Any) -> Any:
+    """Start loading `array.flat[index]`. An index out of range is harmless."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        e = Emitter(context, builder, signature, values)
+        e.prefetch(e.at(*e.args))
+
+    return types.void(array, types.int64), generate

@@ -1,0 +1,79 @@
+"""exp, log1p and the sigmoid as branch-free polynomials: unlike libm's, loops over them vectorise."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from fastlogreg.kernels.jit import exactly_ordered
+
+# ln 2 in two parts, the first short enough that its product with an exponent is exact.
+LN2_HIGH, LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10
+LN2, SQRT2 = math.log(2), math.sqrt(2)
+EXP_UNDERFLOW = -746.0
+EXP_SERIES = tuple(1 / math.factorial(power) for power in range(13, -1, -1))
+ATANH_SERIES = tuple(1 / power for power in range(21, 0, -2))
+EXPONENT_BIAS, MANTISSA_BITS = 1023, 52
+
+
+def reinterpreter(source: Any, target: Any) -> Any:
+    def define(typing: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return builder.bitcast(values[0], context.get_value_type(target))
+
+        return target(source), generate
+
+    return intrinsic(define)
+
+
+bits = reinterpreter(types.float64, types.int64)
+from_bits = reinterpreter(types.int64, types.float64)
+
+
+@intrinsic
+def polynomial(typing: Any, x: Any, coefficients: Any) -> Any:
+    """Horner's rule, unrolled; the highest power comes first."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        total = builder.extract_value(values[1], 0)
+        for index in range(1, len(coefficients)):
+            product = builder.fmul(total, values[0], flags=["contract"])
+            total = builder.fadd(product, builder.extract_value(values[1], index), flags=["contract"])
+        return total
+
+    return types.float64(types.float64, coefficients), generate
+
+
+@exactly_ordered
+def exp_negative(x: float) -> float:
+    """exp(x) for x <= 0."""
+    x = EXP_UNDERFLOW if x < EXP_UNDERFLOW else x
+    power = np.floor(x * (1 / LN2) + 0.5)
+    series = polynomial((x - power * LN2_HIGH) - power * LN2_LOW, EXP_SERIES)
+    # Adding 2^52 leaves an integer in the low bits. The detour by 2^64 rounds subnormal results properly.
+    scale = from_bits(bits(power + (2.0**MANTISSA_BITS + EXPONENT_BIAS + 64)) << MANTISSA_BITS)
+    return series * scale * 2.0**-64
+
+
+@exactly_ordered
+def log1p_positive(x: float) -> float:
+    """log(1 + x) for x >= 0, as k ln 2 + 2 atanh(s) with 2^k the power nearest 1 + x."""
+    exponent = bits((1 + x) * SQRT2) >> MANTISSA_BITS
+    nearest = from_bits(exponent << MANTISSA_BITS)
+    twice_s = (x - (nearest - 1)) / (0.5 * (x + (nearest + 1)))
+    return np.int32(exponent - EXPONENT_BIAS) * LN2 + twice_s * polynomial(
+        0.25 * twice_s * twice_s, ATANH_SERIES
+    )
+
+
+@exactly_ordered
+def sigmoid_of(z: float) -> float:
+    tail = exp_negative(-abs(z))
+    return (1.0 if z >= 0 else tail) / (1 + tail)
+
+
+@exactly_ordered
+def log_sigmoid_of(z: float) -> float:
+    return (0.0 if z >= 0 else z) - log1p_positive(exp_negative(-abs(z)))
