@@ -1,0 +1,236 @@
+"""Reading the columns of pandas, Polars and Arrow tables, each by its library's fastest route."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+# Each row's index into a list of values. The list starts with None, for gaps, and may repeat a value.
+Factors = tuple[np.ndarray, list[Any]]
+
+
+class Kind(Enum):
+    """What a column holds, worded for messages."""
+
+    NUMBER = "numbers"
+    TEXT = "text"
+    CATEGORY = "categories"
+    DATE = "dates or times"
+    OTHER = "values that are neither numbers nor text"
+
+
+def is_frame(X: Any) -> bool:
+    """Whether X is an in-memory data frame. Imports nothing for arrays and sparse matrices."""
+    if not hasattr(type(X), "columns"):
+        return False
+    from narwhals.dependencies import is_into_dataframe
+
+    return is_into_dataframe(X)
+
+
+def read(X: Any) -> "Table":
+    """The table behind a data frame or a two-dimensional array."""
+    if not is_frame(X):
+        return ArrayTable(X)
+    from narwhals import dependencies, from_native
+
+    if dependencies.is_pandas_dataframe(X):
+        return PandasTable(X)
+    if dependencies.is_polars_dataframe(X):
+        return PolarsTable(X)
+    return ArrowTable(X if dependencies.is_pyarrow_table(X) else from_native(X, eager_only=True).to_arrow())
+
+
+class Table(ABC):
+    """Columns by position, whatever library holds them."""
+
+    def __init__(self, native: Any, names: list[Any]) -> None:
+        self.native = native
+        self.names = names
+        self.n_rows = len(native)
+
+    @property
+    def is_named(self) -> bool:
+        """As in scikit-learn, only strings count as column names."""
+        return all(isinstance(name, str) for name in self.names)
+
+    @abstractmethod
+    def kinds(self, positions: Sequence[int]) -> list[Kind]:
+        """What each of these columns holds."""
+
+    @abstractmethod
+    def numbers(self, positions: Sequence[int]) -> np.ndarray:
+        """These columns as one float block with NaN for gaps, without a copy where they already are one."""
+
+    @abstractmethod
+    def factorize(self, position: int) -> Factors:
+        """The column as codes and the values that they stand for."""
+
+    @abstractmethod
+    def rows(self, positions: Sequence[int]) -> Iterable[Sequence[Any]]:
+        """These columns as rows of Python values: the quickest way to read very few rows."""
+
+
+def _kind_of_objects(values: Iterable[Any]) -> Kind:
+    types = set(map(type, values)) - {type(None)}
+    if any(issubclass(t, date | time | timedelta | np.datetime64 | np.timedelta64) for t in types):
+        return Kind.DATE
+    others = [t for t in types if not issubclass(t, Real | Decimal | np.bool_)]
+    if not others:
+        return Kind.NUMBER
+    return Kind.TEXT if all(issubclass(t, str | bytes) for t in others) else Kind.OTHER
+
+
+_KIND_OF_DTYPE = (
+    dict.fromkeys("biuf", Kind.NUMBER) | dict.fromkeys("SUT", Kind.TEXT) | dict.fromkeys("Mm", Kind.DATE)
+)
+
+
+class ArrayTable(Table):
+    def __init__(self, X: Any) -> None:
+        array = np.array(X, dtype=object) if isinstance(X, list | tuple) else np.asarray(X)
+        if array.ndim != 2:
+            raise ValueError(
+                f"Expected an in-memory data frame or a dense 2-D array, got {type(X).__name__} with "
+                f"{array.ndim} dimension(s). Reshape your data, or collect it if it is lazy."
+            )
+        super().__init__(array, list(range(array.shape[1])))
+
+    def kinds(self, positions: Sequence[int]) -> list[Kind]:
+        if self.native.dtype == object:
+            return [_kind_of_objects(self.native[:, j]) for j in positions]
+        return [_KIND_OF_DTYPE.get(self.native.dtype.kind, Kind.OTHER)] * len(positions)
+
+    def numbers(self, positions: Sequence[int]) -> np.ndarray:
+        block = self.native if positions == self.names else self.native[:, positions]
+        return block if block.dtype == np.float32 else block.astype(np.float64, copy=False)
+
+    def factorize(self, position: int) -> Factors:
+        seen: dict[Any, int] = {None: 0}
+        codes = [seen.setdefault(v if v == v else None, len(seen)) for v in self.native[:, position].tolist()]
+        return np.array(codes, dtype=np.intp), list(seen)
+
+    def rows(self, positions: Sequence[int]) -> Iterable[Sequence[Any]]:
+        return self.native[:, positions].tolist()
+
+
+class PandasTable(Table):
+    def __init__(self, frame: Any) -> None:
+        super().__init__(frame, frame.columns.tolist())
+
+    @cached_property
+    def _dtypes(self) -> list[Any]:
+        return self.native.dtypes.tolist()
+
+    def kinds(self, positions: Sequence[int]) -> list[Kind]:
+        return [_KIND_OF_DTYPE.get(self._dtypes[j].kind) or self._object_kind(j) for j in positions]
+
+    def _object_kind(self, position: int) -> Kind:
+        import pandas as pd
+
+        dtype = self._dtypes[position]
+        if isinstance(dtype, pd.CategoricalDtype) or str(dtype).startswith("dictionary"):
+            return Kind.CATEGORY
+        if isinstance(dtype, pd.PeriodDtype):
+            return Kind.DATE
+        column = self.native.iloc[:, position]
+        if pd.api.types.infer_dtype(column) == "string":
+            return Kind.TEXT
+        return _kind_of_objects(column.dropna().tolist())
+
+    def numbers(self, positions: Sequence[int]) -> np.ndarray:
+        frame = self.native if positions == list(range(len(self.names))) else self.native.iloc[:, positions]
+        dtypes = {self._dtypes[j] for j in positions}
+        if all(isinstance(dtype, np.dtype) and dtype.kind != "O" for dtype in dtypes):
+            return frame.to_numpy(np.float32 if dtypes == {np.dtype(np.float32)} else np.float64)
+        block = np.empty(frame.shape, order="F")
+        for j, (_, column) in enumerate(frame.items()):
+            block[:, j] = column.to_numpy(np.float64, na_value=np.nan)
+        return block
+
+    def factorize(self, position: int) -> Factors:
+        codes, values = self.native.iloc[:, position].factorize()
+        return codes + 1, [None, *values.tolist()]
+
+    def rows(self, positions: Sequence[int]) -> Iterable[Sequence[Any]]:
+        # Every public route builds a Series or an object block, which takes 4 to 7 times as long for one row.
+        columns = [self.native._get_column_array(j) for j in positions]
+        return [[column[i] for column in columns] for i in range(self.n_rows)]
+
+
+class _TypedTable(Table):
+    """A table whose schema says what every column holds."""
+
+    @cached_property
+    def _kinds(self) -> list[Kind]:
+        import narwhals as nw
+
+        def kind(dtype: Any, position: int) -> Kind:
+            if dtype.is_numeric() or dtype == nw.Boolean:
+                return Kind.NUMBER
+            if dtype.is_temporal():
+                return Kind.DATE
+            if dtype == nw.String or dtype == nw.Binary:
+                return Kind.TEXT
+            if dtype == nw.Categorical or dtype == nw.Enum:
+                return Kind.CATEGORY
+            return _kind_of_objects(value for (value,) in self.rows([position]))
+
+        return [kind(dtype, j) for j, dtype in enumerate(nw.from_native(self.native).schema.dtypes())]
+
+    def kinds(self, positions: Sequence[int]) -> list[Kind]:
+        return [self._kinds[j] for j in positions]
+
+
+class PolarsTable(_TypedTable):
+    def __init__(self, frame: Any) -> None:
+        super().__init__(frame, frame.columns)
+
+    def numbers(self, positions: Sequence[int]) -> np.ndarray:
+        import polars as pl
+
+        columns = [self.native.to_series(j) for j in positions]
+        dtype = pl.Float32 if all(column.dtype == pl.Float32 for column in columns) else pl.Float64
+        return pl.DataFrame([column.cast(dtype) for column in columns]).to_numpy()
+
+    def factorize(self, position: int) -> Factors:
+        column = self.native.to_series(position)
+        values = column.unique().drop_nulls()
+        if not len(values):
+            return np.zeros(self.n_rows, np.intp), [None]
+        codes = column.to_physical().replace_strict(
+            values.to_physical(), np.arange(1, len(values) + 1), default=0
+        )
+        return codes.to_numpy(), [None, *values.to_list()]
+
+    def rows(self, positions: Sequence[int]) -> Iterable[Sequence[Any]]:
+        return zip(*(self.native.to_series(j).to_list() for j in positions), strict=True)
+
+
+class ArrowTable(_TypedTable):
+    def __init__(self, table: Any) -> None:
+        super().__init__(table, table.column_names)
+
+    def numbers(self, positions: Sequence[int]) -> np.ndarray:
+        columns = [self.native.column(j) for j in positions]
+        dtype = "float32" if all(column.type == "float32" for column in columns) else "float64"
+        block = np.empty((self.n_rows, len(columns)), dtype, order="F")
+        for j, column in enumerate(columns):
+            block[:, j] = column.cast(dtype, safe=False).to_numpy()
+        return block
+
+    def factorize(self, position: int) -> Factors:
+        if not self.n_rows:  # Arrow cannot combine zero chunks of every type
+            return np.zeros(0, np.intp), [None]
+        column = self.native.column(position).dictionary_encode().combine_chunks()
+        codes = column.indices.cast("int64").fill_null(-1).to_numpy()
+        return codes + 1, [None, *column.dictionary.to_pylist()]
+
+    def rows(self, positions: Sequence[int]) -> Iterable[Sequence[Any]]:
+        return zip(*(self.native.column(j).to_pylist() for j in positions), strict=True)
