@@ -211,7 +211,8 @@ class Referee:
                 if now.status == "short" and now.gap < NEAR_GAP:
                     now = replace(now, status="stalled")
             else:
-                now = search(partial(self.attempt, peer, limit), peer.digits, self.contest.accuracy, limit)
+                attempt = partial(self.attempt, peer, limit)
+                now = search(attempt, peer.digits, self.contest.accuracy, budget=self.limit)
             standings[peer] = now
             if now.figures:
                 self.memory[keys[peer]] = asdict(now)

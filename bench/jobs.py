@@ -128,7 +128,7 @@ def cross_validate(library: str, w: Workload, **params: Any) -> Call:
 def cv(scale: float, seed: int) -> Contest:
     w = gaussian(500_000, scale, seed)
     description = f"5-fold CV over {len(CV_CS)} values of C, {len(w.y):,} × 50"
-    sides = both(cross_validate)  # scikit-learn's default solver and tolerance are its best here
+    sides = both(cross_validate)  # scikit-learn runs at its defaults
     # Fits within 1e-6 of their optimum differ by more than that on rows they have not seen.
     return Contest(description, w, **sides, score=as_is, accuracy=1e-4, required=4)
 
@@ -219,7 +219,9 @@ def metric(name: str, required: float, scale: float, seed: int) -> Contest:
 def cluster() -> Any:
     from distributed import Client
 
-    return Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None, memory_limit=0)
+    return Client(
+        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0", memory_limit=0
+    )
 
 
 def on_workers(*arrays: np.ndarray) -> list[Any]:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict, replace
-from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,15 +14,10 @@ from typing import Any
 import numpy as np
 
 from bench import fits, frames, measure, report
+from bench.arguments import matching, positive
 from bench.contest import Contest, Referee
 from bench.jobs import JOBS
 from bench.workloads import WORKLOADS, Maker, file_workloads
-
-
-def positive(text: str) -> float:
-    if not 0 < float(text) < np.inf:
-        raise argparse.ArgumentTypeError(f"{text} is not a positive number")
-    return float(text)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -66,19 +60,13 @@ def select(options: argparse.Namespace) -> dict[str, Callable[[float, int], Cont
     else:
         workloads, others = file_workloads(options.data), {}
     races = {name: partial(fit_contest, make, options) for name, make in workloads.items()} | others
-    for pattern in options.names or ["*"]:
-        if not any(fnmatch(name, pattern) for name in races):
-            raise ValueError(f"no race matches {pattern!r}; there are: {', '.join(races) or 'none'}")
     # Variants get names of their own, so that they do not replace the standard results.
     variant = f" scale={options.scale:g}" * (options.scale != 1) + f" seed={options.seed}" * (
         options.seed != 0
     )
     fit_variant = (f" C={options.C:g}" if options.C else "") + " float32" * options.float32
-    return {
-        name + variant + fit_variant * (name in workloads): make
-        for name, make in races.items()
-        if any(fnmatch(name, pattern) for pattern in options.names or ["*"])
-    }
+    chosen = matching(list(races), options.names or ["*"])
+    return {name + variant + fit_variant * (name in workloads): races[name] for name in chosen}
 
 
 def read_json(path: Path) -> dict[str, Any]:
