@@ -94,7 +94,7 @@ def main(arguments: list[str] | None = None) -> int:
     measure.unpin_blas()
     out = options.out
     out.mkdir(parents=True, exist_ok=True)
-    rows, about = read_json(out / "race.json").get("races", {}), {}
+    rows = read_json(out / "race.json").get("races", {})
     with closing(Referee(options.repeats, options.limit, read_json(out / "tolerances.json"))) as referee:
         for name, make in races.items():
             start = time.perf_counter()
@@ -113,11 +113,11 @@ def main(arguments: list[str] | None = None) -> int:
             write_json(out / "tolerances.json", referee.memory)
             write_json(out / "race.json", {**about, "races": rows})
             (out / "race.md").write_text(report.markdown(rows, about), encoding="utf-8")
+            report.chart(rows, about, out / "race.png")
             print(report.summary_line(name, rows[name]), f"{time.perf_counter() - start:.0f} s", flush=True)
             for standing in [ours, *peers]:
                 if standing.status in ("failed", "missing"):
                     print(f"    {standing.label}: {standing.status} {standing.note[:300]}", flush=True)
-    report.chart(rows, about, out / "race.png")
     print(f"Wrote race.md, race.json and race.png in {out}")
     return int(any(rows[name]["ours"]["status"] != "arrived" for name in races))
 

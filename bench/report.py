@@ -124,6 +124,7 @@ def markdown(rows: dict[str, Row], about: dict[str, str]) -> str:
 def chart(rows: dict[str, Row], about: dict[str, str], path: Path) -> None:
     """A bar per timed race, from 1× to its ratio on a log scale, so that losses point left."""
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     summaries = {name: summarise(row) for name, row in rows.items() if row["unit"] == "s"}
     bars = [(name, ratio, best) for name, (_, best, ratio, _) in summaries.items() if ratio]
@@ -136,6 +137,7 @@ def chart(rows: dict[str, Row], about: dict[str, str], path: Path) -> None:
     ratios = [1, *(ratio for _, ratio, _ in bars)]
     axes.set(xscale="log", xlim=(min(ratios) / 1.2, max(ratios) * 6), ylim=(len(bars), -1))
     axes.set_yticks(range(len(bars)), [name for name, _, _ in bars], size=9, parse_math=False)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.tick_params(axis="x", which="minor", labelbottom=False)
     axes.axvline(1, color="black", linewidth=0.8)
