@@ -18,6 +18,7 @@ from sklearn.base import clone
 from sklearn.compose import ColumnTransformer
 from sklearn.exceptions import NotFittedError
 from sklearn.preprocessing import OneHotEncoder
+from sklearn.utils.estimator_checks import check_estimator
 
 from fastlogreg.inputs.encoder import Encoder
 from fastlogreg.inputs.frames import is_frame
@@ -316,6 +317,10 @@ def test_is_a_scikit_learn_transformer():
     assert isinstance(encoder.encode(frame), np.ndarray)
     with pytest.raises(NotFittedError):
         clone(encoder).transform(frame)
+
+
+def test_passes_scikit_learns_checks():
+    check_estimator(Encoder(), on_skip=None)
 
 
 def test_is_frame():

@@ -46,7 +46,9 @@ def check_distinct(names: Sequence[Any]) -> None:
 def names_of(table: Table) -> list[Name]:
     """The names by which a table's columns will be known."""
     if not table.names:
-        raise ValueError("X has no columns.")
+        raise ValueError(
+            f"X has no columns: 0 feature(s) (shape=({table.n_rows}, 0)) while a minimum of 1 is required."
+        )
     if table.is_named:
         check_distinct(table.names)
         return [str(name) for name in table.names]

@@ -20,7 +20,7 @@ from fastlogreg.inputs.layout import Coded, Layout, Unseen, missing_number
 from fastlogreg.inputs.tally import Levels, Tally, tally_columns
 
 # Up to this many rows, a Python loop over the values beats the fixed cost of reading whole columns.
-FEW_ROWS = 16
+FEW_ROWS = 32
 _CHOICES = {"missing": ("error", "indicator"), "unknown": ("warn", "error", "ignore")}
 
 

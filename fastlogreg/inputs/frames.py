@@ -10,6 +10,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
 # Each row's index into a list of values. The list starts with None, for gaps, and may repeat a value.
 Factors = tuple[np.ndarray, list[Any]]
@@ -94,12 +95,16 @@ _KIND_OF_DTYPE = (
 
 class ArrayTable(Table):
     def __init__(self, X: Any) -> None:
+        if sp.issparse(X):
+            raise ValueError("An Encoder does not read sparse matrices. Pass them straight to the model.")
         array = np.array(X, dtype=object) if isinstance(X, list | tuple) else np.asarray(X)
         if array.ndim != 2:
             raise ValueError(
-                f"Expected an in-memory data frame or a dense 2-D array, got {type(X).__name__} with "
+                f"Expected an in-memory data frame or a 2-D array, got {type(X).__name__} with "
                 f"{array.ndim} dimension(s). Reshape your data, or collect it if it is lazy."
             )
+        if array.dtype.kind == "c":
+            raise ValueError("Complex data not supported in X.")
         super().__init__(array, list(range(array.shape[1])))
 
     def kinds(self, positions: Sequence[int]) -> list[Kind]:

@@ -1,0 +1,125 @@
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+from matplotlib.figure import Figure
+from numpy.testing import assert_allclose
+from sklearn import calibration, linear_model, metrics
+
+from fastlogreg import plot
+
+pytestmark = pytest.mark.filterwarnings("error")
+# Drawing fails if either is parsed as mathematics; legends hide names that start with "_".
+AWKWARD = [r"$\nonsense$", "_$a^^b$"]
+
+
+@pytest.fixture
+def ax():
+    figure = Figure()
+    yield figure.subplots()
+    figure.draw_without_rendering()
+
+
+def legend(ax):
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+def predictions(n=500):
+    rng = np.random.default_rng(0)
+    p = rng.random(n)
+    return (rng.random(n) < p).astype(int), p
+
+
+def test_confusion_matrix(ax):
+    a, b = AWKWARD
+    assert plot.confusion_matrix([a, a, a, b], [a, b, b, b], ax=ax) is ax
+    assert {text.get_position(): text.get_text() for text in ax.texts} == {
+        (0, 0): "1",
+        (1, 0): "2",
+        (0, 1): "0",
+        (1, 1): "1",
+    }
+    assert [text.get_text() for text in ax.get_yticklabels()] == AWKWARD
+
+
+def test_roc_curve(ax):
+    y, p = predictions()
+    assert plot.roc_curve(y, p, name=AWKWARD[1], ax=ax) is ax
+    assert_allclose(ax.lines[0].get_data(), metrics.roc_curve(y, p, drop_intermediate=False)[:2])
+    plot.roc_curve(["a", "b", "c"], np.eye(3), ax=ax)
+    first = f"{AWKWARD[1]}: AUC {metrics.roc_auc_score(y, p):.3f}"
+    assert legend(ax) == [first, "a: AUC 1.000", "b: AUC 1.000", "c: AUC 1.000"]
+
+
+def test_calibration_curve(ax):
+    y, p = predictions()
+    assert plot.calibration_curve(y, p, bins=5, ax=ax) is ax
+    assert_allclose(ax.lines[0].get_data()[::-1], calibration.calibration_curve(y, p, strategy="quantile"))
+    plot.calibration_curve([0, 1], [0.3, 0.3], sample_weight=[3, 1], name="tied", ax=ax)
+    assert_allclose(ax.lines[2].get_xydata(), [[0.3, 0.25]])
+    assert legend(ax) == ["tied"]
+
+
+@pytest.mark.parametrize("storage", [np.array, sp.csr_array])
+def test_coefficient_path(ax, storage):
+    path = SimpleNamespace(Cs=[0.1, 1], coefs=storage([[0, 0, -1.0], [0, 2, -3]]), coef_names=["z", *AWKWARD])
+    assert plot.coefficient_path(path, ax=ax) is ax
+    assert legend(ax) == AWKWARD[::-1]
+    assert_allclose(ax.lines[0].get_xydata(), [[0.1, -1], [1, -3]])
+
+
+def test_cv_curve(ax):
+    scores = np.array([[[-3.0, -1]], [[-5, -2]]])
+    model = SimpleNamespace(Cs_=np.array([0.1, 1]), l1_ratios_=[0.5], C_=1.0, scores_=scores)
+    assert plot.cv_curve(model, ax=ax) is ax
+    assert_allclose(ax.lines[0].get_ydata(), [-4, -1.5])
+    assert set(ax.collections[0].get_paths()[0].vertices[:, 1]) == {-5, -3, -2, -1}
+    assert legend(ax) == ["l1_ratio = 0.5", "chosen C = 1"]
+
+
+@pytest.mark.parametrize("coef", [[9, 1, np.nan], [[9, 1, np.nan], [9, 2, np.nan]]])
+def test_odds_ratios(ax, coef):
+    coef = np.array(coef)
+    summary = SimpleNamespace(
+        names=["intercept", *AWKWARD],
+        odds_ratio=np.exp(coef),
+        classes=["base", "b", "c"][: coef.ndim + 1],
+        conf_int=lambda level: np.stack([coef - level, coef + level], axis=-1),
+    )
+    assert plot.odds_ratios(summary, level=0.5, ax=ax) is ax
+    assert_allclose(ax.collections[0].get_segments()[0][:, 0], np.exp([0.5, 1.5]))
+    assert [text.get_text() for text in ax.get_yticklabels()] == [AWKWARD[0], f"{AWKWARD[1]} (not estimable)"]
+    assert coef.ndim == 1 or legend(ax) == ["b", "c"]
+
+
+def test_loss_history(ax):
+    model = SimpleNamespace(history_={"objective": [9, 4], "passes": [1, 3], "seconds": [0.1, 0.2]})
+    assert plot.loss_history(model, ax=ax) is ax
+    assert_allclose(ax.lines[0].get_xydata(), [[1, 9], [3, 4]])
+    with pytest.raises(ValueError, match="x must be"):
+        plot.loss_history(model, x="hours", ax=ax)
+
+
+@pytest.mark.parametrize("container", [np.array, lambda X: pd.DataFrame(X, columns=AWKWARD)])
+def test_decision_boundary(ax, container):
+    X = np.random.default_rng(0).normal(size=(200, 2)) * [1, 5]
+    y = np.where(X @ [1, 0.3] > 0.5, *AWKWARD)
+    model = linear_model.LogisticRegression().fit(container(X), y)
+    assert plot.decision_boundary(model, container(X), y, ax=ax) is ax
+    boundary = ax.collections[0].get_paths()[0].vertices
+    assert_allclose(boundary @ model.coef_[0], -model.intercept_[0], atol=1e-3)
+    assert legend(ax) == AWKWARD
+    with pytest.raises(ValueError, match="two numeric columns"):
+        plot.decision_boundary(model, np.ones((4, 3)), ax=ax)
+
+
+def test_matplotlib_is_imported_only_to_draw():
+    code = (
+        "import os, sys; from fastlogreg import plot; assert 'matplotlib' not in sys.modules\n"
+        "os.environ['MPLBACKEND'] = 'agg'; assert plot.roc_curve([0, 1], [0.2, 0.7]).lines"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
