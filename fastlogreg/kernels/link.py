@@ -4,14 +4,17 @@
 scratch space of SPARE_ROWS rows of the same width.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
+from numba.extending import overload
 
-from fastlogreg.kernels.jit import inlined
+from fastlogreg.kernels.jit import INLINED, inlined
 from fastlogreg.kernels.special import exp_negative, log1p_positive, log_sigmoid_of, sigmoid_of
 
 SPARE_ROWS = 5
+LOWEST = float(np.finfo(np.float64).min)
 # Beyond this margin a row's curvature counts as zero, which keeps slow subnormal numbers out of the sums.
 UNDERFLOW_MARGIN = 600.0
 # A row that is this sure of its class no longer holds a coefficient in place.
@@ -23,7 +26,7 @@ MARGINS, PROBABILITIES, LOG_PROBABILITIES = range(3)
 class Target(NamedTuple):
     """What is known of each row besides X. An empty array means weights of 1, or no offsets."""
 
-    y: np.ndarray  # the share of successes with two classes, otherwise the class's number
+    labels: np.ndarray  # with two classes the share of successes, as float64; otherwise the class, as int32
     weights: np.ndarray
     offsets: np.ndarray  # outputs × rows
 
@@ -52,24 +55,36 @@ def tile_weights(weights: np.ndarray, lo: int, m: int, out: np.ndarray) -> None:
         out[t] = given[t] if len(weights) else 1.0
 
 
-@inlined
-def binary_loss(
-    z: np.ndarray, y: np.ndarray, weights: np.ndarray, m: int, curvature: np.ndarray
+def loss(
+    labels: np.ndarray, weights: np.ndarray, lo: int, m: int, z: np.ndarray, spare: np.ndarray, state: np.ndarray
 ) -> tuple[float, int]:
-    """Turn margins into residuals. Returns the loss and the number of saturated rows."""
-    loss, saturated = 0.0, 0
+    """Turn margins into residuals, and fill `state`. Returns the loss and a count of saturated probabilities."""
+    raise NotImplementedError("only for use in kernels")
+
+
+@overload(loss, jit_options=INLINED, strict=False)
+def choose_loss(labels: Any, *args: Any) -> Any:
+    return binary_loss if labels.dtype == types.float64 else softmax_loss
+
+
+def binary_loss(
+    labels: np.ndarray, weights: np.ndarray, lo: int, m: int, z: np.ndarray, spare: np.ndarray, state: np.ndarray
+) -> tuple[float, int]:
+    y, row_weights, margins, curvature = labels[lo:], spare[-1], z[0], state[0, lo:]
+    tile_weights(weights, lo, m, row_weights)
+    total, saturated = 0.0, 0
     for t in range(m):
-        margin, weight = z[t], weights[t]
+        margin, weight = margins[t], row_weights[t]
         tail = tail_of(-abs(margin))
         likely = 1 / (1 + tail)
         # Working from the share that the margin's sign gets wrong avoids cancellation in both tails.
         wrong = 1 - y[t] if margin >= 0 else y[t]
         residual = weight * (wrong - tail * likely)
-        z[t] = residual if margin >= 0 else -residual
+        margins[t] = residual if margin >= 0 else -residual
         curvature[t] = weight * tail * likely * likely
-        loss += weight * (wrong * abs(margin) + log1p_positive(tail))
+        total += weight * (wrong * abs(margin) + log1p_positive(tail))
         saturated += (tail < SATURATED) & (weight > 0)
-    return loss, saturated
+    return total, saturated
 
 
 @inlined
@@ -84,47 +99,40 @@ def subtract_largest(z: np.ndarray, m: int, largest: np.ndarray) -> None:
             z[k, t] -= largest[t]
 
 
-@inlined
 def softmax_loss(
-    z: np.ndarray,
-    y: np.ndarray,
-    weights: np.ndarray,
-    m: int,
-    spare: np.ndarray,
-    probabilities: np.ndarray,
-    lo: int,
+    labels: np.ndarray, weights: np.ndarray, lo: int, m: int, z: np.ndarray, spare: np.ndarray, state: np.ndarray
 ) -> tuple[float, int]:
-    """Turn margins into residuals. Returns the loss and the number of saturated probabilities."""
+    y, row_weights = labels[lo:], spare[-1]
+    tile_weights(weights, lo, m, row_weights)
     own_margin, own, others, scale = spare[0], spare[1], spare[2], spare[3]
     subtract_largest(z, m, scale)
     for t in range(m):
-        own_margin[t] = z[int(y[t]), t]
+        own_margin[t] = z[y[t], t]
         others[t] = 0.0
     for k in range(z.shape[0]):
         for t in range(m):
             z[k, t] = tail_of(z[k, t])
             others[t] += 0.0 if y[t] == k else z[k, t]
-    loss, saturated = 0.0, 0
+    total, saturated = 0.0, 0
     for t in range(m):
-        own[t] = z[int(y[t]), t]
+        own[t] = z[y[t], t]
     for t in range(m):
         scale[t] = 1 / (own[t] + others[t])
         beyond_one = others[t] if own[t] == 1 else own[t] + others[t] - 1
-        loss += weights[t] * (log1p_positive(beyond_one) - own_margin[t])
+        total += row_weights[t] * (log1p_positive(beyond_one) - own_margin[t])
     for k in range(z.shape[0]):
-        kept = probabilities[k, lo:]
+        kept = state[k, lo:]
         for t in range(m):
             kept[t] = probability = z[k, t] * scale[t]
-            z[k, t] = weights[t] * (-others[t] * scale[t] if y[t] == k else probability)
-            saturated += (probability < SATURATED) & (weights[t] > 0)
-    return loss, saturated
+            z[k, t] = row_weights[t] * (-others[t] * scale[t] if y[t] == k else probability)
+            saturated += (probability < SATURATED) & (row_weights[t] > 0)
+    return total, saturated
 
 
 @inlined
-def apply_curvature(
-    z: np.ndarray, weights: np.ndarray, m: int, mean: np.ndarray, state: np.ndarray, lo: int
-) -> None:
+def apply_curvature(weights: np.ndarray, lo: int, m: int, z: np.ndarray, spare: np.ndarray, state: np.ndarray) -> None:
     """Turn changes of margins into changes of residuals, given the `state` that a loss function stored."""
+    mean = spare[0]
     for t in range(m):
         mean[t] = 0.0
     for k in range(z.shape[0]):
@@ -135,19 +143,22 @@ def apply_curvature(
         for t in range(m):
             z[0, t] = mean[t]
         return
+    row_weights = spare[-1]
+    tile_weights(weights, lo, m, row_weights)
     for k in range(z.shape[0]):
         given = state[k, lo:]
         for t in range(m):
-            z[k, t] = weights[t] * given[t] * (z[k, t] - mean[t])
+            z[k, t] = row_weights[t] * given[t] * (z[k, t] - mean[t])
 
 
 @inlined
-def write_predictions(z: np.ndarray, m: int, kind: int, spare: np.ndarray, out: np.ndarray) -> bool:
-    """Fill `out`, the flat rows × classes result. Returns whether every margin was finite."""
-    n_outputs = z.shape[0]
+def write_predictions(z: np.ndarray, intercept: np.ndarray, m: int, kind: int, spare: np.ndarray, result: np.ndarray) -> bool:
+    """Fill the first `m` rows of `result`. Returns whether every margin was finite."""
+    n_outputs, out = z.shape[0], result.flat
     finite = True
     for k in range(n_outputs):
         for t in range(m):
+            z[k, t] += intercept[k]
             finite &= abs(z[k, t]) < np.inf
     if kind == MARGINS or n_outputs > 1:
         if kind != MARGINS:
@@ -176,7 +187,7 @@ def softmax(z: np.ndarray, m: int, kind: int, spare: np.ndarray) -> None:
             term = exp_negative(z[k, t])
             rest[t] += term if z[k, t] < 0 else 0.0
             ties[t] += 0.0 if z[k, t] < 0 else 1.0
-            z[k, t] = term if kind == PROBABILITIES else max(z[k, t], -np.finfo(np.float64).max)
+            z[k, t] = term if kind == PROBABILITIES else max(z[k, t], LOWEST)
     for t in range(m):
         rest[t] = 1 / (1 + rest[t] + ties[t]) if kind == PROBABILITIES else log1p_positive(rest[t] + ties[t])
     for k in range(z.shape[0]):

@@ -1,0 +1,166 @@
+"""A sparse matrix, as checked compressed rows."""
+
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse as sp
+
+from fastlogreg.data.matrix import LARGEST_VALUE, Matrix, read_only, refuse_value
+from fastlogreg.kernels import selection
+from fastlogreg.kernels.simd import padded
+from fastlogreg.kernels.threads import block_count
+from fastlogreg.kernels.tiles import Sparse
+
+TILE_ROWS = 64
+# A column this many of its spreads away from zero is centred, at the price of a copy, to keep its digits.
+FAR_FROM_ZERO = 100
+
+
+def unsigned(indices: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(indices).view(f"u{indices.itemsize}")
+
+
+def check_structure(X: Any, n_jobs: int | None) -> tuple[bool, bool, bool]:
+    """Refuse a broken CSR matrix. Returns whether indices are in order, all values are 1, and any is bad."""
+    starts = X.indptr
+    if (
+        len(starts) != X.shape[0] + 1
+        or starts[0] != 0
+        or starts[-1] > min(len(X.indices), len(X.data))
+        or (starts[1:] < starts[:-1]).any()
+    ):
+        raise ValueError("The sparse matrix X is broken: its indptr must rise from 0 to its number of entries.")
+    found = np.empty((block_count(starts[-1], n_jobs), 4), np.uint64)
+    arrays = np.ascontiguousarray(X.data), unsigned(X.indices), starts.astype(np.uint64)
+    selection.inspect_sparse(len(found), *map(read_only, arrays), LARGEST_VALUE, found)
+    largest, falls, not_one, beyond = found.max(axis=0)
+    if starts[-1] and largest >= X.shape[1]:
+        entry = np.argmax(arrays[1] >= X.shape[1])
+        line = np.searchsorted(starts, entry, "right") - 1
+        raise ValueError(
+            f"The sparse matrix X has an index out of range: {X.indices[entry]} in compressed row or column {line}."
+        )
+    return not falls, not not_one, bool(beyond)
+
+
+def empty_storage(like: Sparse, starts: np.ndarray, n_features: int) -> Sparse:
+    values = None if like.values is None else np.empty(int(starts[-1]), like.values.dtype)
+    columns = np.empty(int(starts[-1]), np.uint32 if n_features < 2**32 else np.uint64)
+    return Sparse(values, columns, starts, len(starts) - 1, n_features, like.one)
+
+
+def sealed(storage: Sparse) -> Sparse:
+    values = None if storage.values is None else read_only(storage.values)
+    return storage._replace(values=values, columns=read_only(storage.columns))
+
+
+def running_total(counts: np.ndarray) -> np.ndarray:
+    starts = np.zeros(len(counts) + 1, np.uint64)
+    np.cumsum(counts, out=starts[1:])
+    return starts
+
+
+class SparseMatrix(Matrix):
+    order = "F"
+
+    def __init__(self, storage: Sparse, n_jobs: int | None, centre: np.ndarray | None = None) -> None:
+        """`centre` has already been subtracted."""
+        self.storage, self.n_jobs, self.has_intercept = sealed(storage), n_jobs, bool(storage.one)
+        self.n_rows, self.n_features, self.n_entries = storage.n_rows, storage.n_features, int(storage.starts[-1])
+        self.centre = np.zeros(self.n_features) if centre is None else centre
+
+    @classmethod
+    def from_scipy(cls, X: Any, n_jobs: int | None, has_intercept: bool = False) -> Self:
+        """From CSR or CSC with float32 or float64 values. Refuses a broken matrix and bad values."""
+        lines = X if X.format == "csr" else sp.csr_array(X.shape[::-1], dtype=X.dtype)
+        if lines is not X:  # X.T would run SciPy's own checks, or crash, on a broken matrix
+            lines.data, lines.indices, lines.indptr = X.data, X.indices, X.indptr
+        ordered, all_ones, bad_values = check_structure(lines, n_jobs)
+        if not ordered and not bad_values:
+            lines = sp.csr_array((lines.data.copy(), lines.indices.copy(), lines.indptr.copy()), lines.shape)
+            lines.sum_duplicates()
+            _, all_ones, bad_values = check_structure(lines, n_jobs)
+        values = None if all_ones else np.ascontiguousarray(lines.data)
+        starts = lines.indptr.astype(np.uint64)
+        matrix = cls(Sparse(values, unsigned(lines.indices), starts, *lines.shape, float(has_intercept)), n_jobs)
+        matrix = matrix if X.format == "csr" else matrix.transposed()
+        if bad_values:
+            matrix.refuse_bad_values()
+        return matrix
+
+    def to_scipy(self) -> Any:
+        X, stop = self.storage, self.n_entries
+        values = np.ones(stop) if X.values is None else X.values[:stop]
+        columns = X.columns[:stop].view(f"i{X.columns.itemsize}")
+        starts = X.starts.astype(columns.dtype if stop < 2**31 else np.int64)
+        return sp.csr_array((values, columns, starts), (X.n_rows, X.n_features))
+
+    def centre_of(self, rows: np.ndarray) -> np.ndarray:
+        """Zero, except in columns that are set in all of `rows` and far from zero, such as Unix times."""
+        centre = np.zeros(self.n_features)
+        if self.storage.values is None:
+            return centre
+        few = self.take(rows, None).storage
+        columns, counts = np.unique(few.columns, return_counts=True)
+        if (full := columns[counts == len(rows)]).size:
+            values = np.sort(few.values[np.isin(few.columns, full)].reshape(len(rows), -1), axis=0)
+            low, median, high = values[[len(rows) // 4, len(rows) // 2, 3 * len(rows) // 4]]
+            spread = np.where(values[-1] > values[0], high - low, 1)
+            centre[full] = np.where(np.abs(median) > FAR_FROM_ZERO * spread, median, 0)
+        return centre
+
+    def centred(self, centre: np.ndarray) -> Self:
+        if not centre.any():
+            return self
+        shifted = self.to_scipy() - sp.csr_array(np.ones((self.n_rows, 1))) @ sp.csr_array(centre[None])
+        return type(self)(self.from_scipy(shifted, self.n_jobs, self.has_intercept).storage, self.n_jobs, centre)
+
+    def transposed(self) -> Self:
+        counts = np.zeros((self.block_count(1), self.n_features), np.uint64)
+        selection.count_columns(len(counts), self.storage, counts)
+        out = empty_storage(self.storage, running_total(counts.sum(axis=0)), self.n_rows)
+        selection.transpose(len(counts), self.storage, counts.cumsum(axis=0) - counts + out.starts[:-1], out)
+        return type(self)(out, self.n_jobs)
+
+    def tile_shape(self, n_outputs: int) -> tuple[int, tuple[int, int]]:
+        return TILE_ROWS, (1, padded(n_outputs) + 16)  # the margin keeps blocks off each other's cache lines
+
+    def packed_shape(self, n_outputs: int) -> tuple[int, ...]:
+        return ((self.n_features + 1) * n_outputs,)
+
+    def pack(self, coef: np.ndarray) -> np.ndarray:
+        return read_only(coef.ravel(order="F"))
+
+    def unpack(self, packed: np.ndarray) -> np.ndarray:
+        return packed.reshape(self.n_features + 1, -1).T
+
+    def costs(self, n_outputs: int) -> tuple[float, float]:
+        length = self.n_entries / max(1, self.n_rows) + 1
+        per_entry = 30 if n_outputs == 1 else 100 + 5 * n_outputs
+        return self.n_rows * (length * per_entry + 150 * n_outputs), 12 * length**2 + 100 * length
+
+    def take(self, rows: np.ndarray | None, columns: np.ndarray | None) -> Self:
+        rows = np.arange(self.n_rows) if rows is None else rows
+        columns = np.arange(self.n_features) if columns is None else columns
+        renumber = np.full(self.n_features, -1, np.int32 if len(columns) < 2**31 else np.int64)
+        renumber[columns] = np.arange(len(columns))
+        n_blocks = block_count(self.n_entries * len(rows) / max(1, self.n_rows), self.n_jobs)
+        counts = np.empty(len(rows), np.uint64)
+        selection.count_kept(n_blocks, self.storage, rows, renumber, counts)
+        out = empty_storage(self.storage, running_total(counts), len(columns))
+        selection.take_sparse(n_blocks, self.storage, rows, renumber, out)
+        return type(self)(out, self.n_jobs, self.centre[columns])
+
+    def mean_squares(self, rows: np.ndarray) -> np.ndarray:
+        peek = self.take(rows, None).storage
+        squares = None if peek.values is None else np.square(peek.values, dtype=np.float64)
+        return np.bincount(peek.columns.astype(np.intp), squares, self.n_features) / len(rows)
+
+    def refuse_bad_values(self) -> None:
+        X = self.storage
+        if X.values is None:
+            return
+        bad = ~(np.abs(X.values[: self.n_entries], dtype=np.float64) <= LARGEST_VALUE)
+        if bad.any():
+            entry = bad.argmax()
+            refuse_value(X.values[entry], np.searchsorted(X.starts, entry, "right") - 1, X.columns[entry])

@@ -1,0 +1,104 @@
+"""Checking X, and the other arrays with an entry for each row."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
+# Smaller arrays of whole numbers are converted, to save compiling kernels for their dtype.
+CONVERTED_BELOW = 2**22
+
+
+def as_numbers(values: Any, name: str) -> np.ndarray:
+    """An array of real numbers, converted only if it is of another kind."""
+    if np.ma.is_masked(values):
+        raise ValueError(f"Input {name} contains a masked value at {np.argwhere(values.mask)[0].tolist()}.")
+    array = np.asarray(values)
+    if array.dtype.kind == "c":
+        raise ValueError(f"Complex data not supported in {name}.")
+    if array.dtype.kind in "mM":
+        raise ValueError(f"{name} holds dates or durations: convert them to numbers.")
+    if array.dtype.kind in "biuf":
+        return array
+    try:
+        return array.astype(np.float64)
+    except ValueError as error:
+        raise ValueError(f"{name} must hold numbers: {error}. Pass a data frame to use categories.") from None
+
+
+def check_matrix(X: Any) -> Any:
+    """An array, or a CSR or CSC matrix, of a dtype that kernels read. Its values are checked as they are read."""
+    if sp.issparse(X):
+        check_shape(X.shape)
+        return check_sparse(X)
+    X = as_numbers(X, "X")
+    check_shape(X.shape)
+    if X.dtype in FLOATS:
+        return X
+    if X.dtype.kind != "f" and X.dtype.isnative and X.size >= CONVERTED_BELOW:
+        return X.view(np.uint8) if X.dtype.kind == "b" else X
+    return X.astype(np.float32 if X.itemsize <= 2 and X.size >= CONVERTED_BELOW else np.float64)
+
+
+def check_shape(shape: tuple[int, ...]) -> None:
+    if len(shape) != 2:
+        raise ValueError(
+            f"Expected a 2D array for X, got shape {shape}. Reshape your data with X.reshape(-1, 1) "
+            "if it has a single feature, or X.reshape(1, -1) if it is a single row."
+        )
+    if not shape[1]:
+        raise ValueError(f"X has 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
+
+
+def check_sparse(X: Any) -> Any:
+    if X.dtype.kind == "c":
+        raise ValueError("Complex data not supported in X.")
+    if X.format == "coo":
+        for axis, indices in enumerate((X.row, X.col)):  # SciPy's conversion would write out of bounds
+            if len(indices) and not 0 <= indices.min() <= indices.max() < X.shape[axis]:
+                entry = np.argmax((indices < 0) | (indices >= X.shape[axis]))
+                raise ValueError(f"The sparse matrix X has an index out of range: {indices[entry]} in entry {entry}.")
+    if X.format not in ("csr", "csc"):
+        X = X.tocsr()
+    if X.dtype in FLOATS:
+        return X
+    converted = type(X)(X.shape)
+    converted.data, converted.indices, converted.indptr = X.data.astype(np.float64), X.indices, X.indptr
+    return converted
+
+
+def check_length(array: np.ndarray, n_rows: int, name: str) -> None:
+    if len(array) != n_rows:
+        raise ValueError(
+            f"Found input variables with inconsistent numbers of samples: X has {n_rows} rows, {name} has {len(array)}."
+        )
+
+
+def per_row(values: Any, n_rows: int, name: str, width: int = 1) -> np.ndarray:
+    """Finite float64 values: one for each row, or rows × `width`. A single number stands for every row."""
+    array = as_numbers(values, name).astype(np.float64, copy=False)
+    shape = (n_rows,) if width == 1 else (n_rows, width)
+    if array.ndim == 0:
+        array = np.full(shape, array)
+    check_length(array, n_rows, name)
+    if array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, but has shape {array.shape}.")
+    if not np.isfinite(array).all():
+        raise ValueError(f"Input {name} contains NaN or infinity at row {np.argwhere(~np.isfinite(array))[0, 0]}.")
+    return array
+
+
+def check_weights(values: Any, n_rows: int, name: str = "sample_weight") -> np.ndarray | None:
+    if values is None:
+        return None
+    weights = per_row(values, n_rows, name)
+    if weights.min(initial=0) < 0:
+        row = np.argmax(weights < 0)
+        raise ValueError(f"Negative values in data passed to {name}: {weights[row]:g} at row {row}.")
+    return weights
+
+
+def check_offsets(values: Any, n_rows: int, n_outputs: int) -> np.ndarray | None:
+    """As outputs × rows."""
+    return None if values is None else np.ascontiguousarray(np.atleast_2d(per_row(values, n_rows, "offset", n_outputs).T))

@@ -1,0 +1,111 @@
+"""The Hessian as a sum of outer products: of every row, or of rows drawn by curvature and leverage.
+
+With several classes there is one sum for each pair of them, with weights pₖ·pₗ. Every term is then positive
+semi-definite, so any subset of the terms is a lower bound on the whole.
+"""
+
+import numpy as np
+from numba import uint64
+
+from fastlogreg.kernels.jit import kernel
+from fastlogreg.kernels.selection import lottery_number
+from fastlogreg.kernels.simd import combine, copy_row, prefetch
+from fastlogreg.kernels.threads import block_range, parallel
+from fastlogreg.kernels.tiles import Dense, Sparse, Storage, by_storage, value_at
+
+# Rows gathered for each matrix product: enough to amortise reading and writing the sum.
+BATCH_ROWS = 96
+
+
+def add_dense_products(X: Dense, rows: np.ndarray, weights: np.ndarray, batch: np.ndarray, out: np.ndarray) -> None:
+    """Add to the upper triangle of `out`; what lies below it is undefined."""
+    if X.by_row:
+        for t in range(len(rows)):
+            ahead = (rows[min(t + 8, len(rows) - 1)] - rows[t]) * X.stride
+            prefetch(X.values, rows[t] * X.stride + ahead + X.n_features - 1)
+            copy_row(batch, t, X.values, rows[t] * X.stride, X.n_features, X.centre, ahead)
+    else:
+        for j in range(X.n_features):
+            for t in range(len(rows)):
+                batch[t, j] = X.values[uint64(j * X.stride + rows[t])] - X.centre[j]
+    for t in range(len(rows)):
+        root = np.sqrt(weights[t])
+        if not X.by_row:
+            batch[t, X.n_features] = -X.centre[X.n_features]
+        for j in range(batch.shape[1]):
+            batch[t, j] *= root
+    combine(out, batch.T, batch, len(rows), True)
+
+
+def add_sparse_products(X: Sparse, rows: np.ndarray, weights: np.ndarray, batch: np.ndarray, out: np.ndarray) -> None:
+    intercept = uint64(X.n_features)
+    for t in range(len(rows)):
+        stop = X.starts[rows[t] + 1]
+        for first in range(X.starts[rows[t]], stop):
+            line, scaled = out[X.columns[first]], weights[t] * value_at(X.values, first)
+            for second in range(first, stop):
+                line[X.columns[second]] += scaled * value_at(X.values, second)
+            line[intercept] += scaled * X.one
+        out[intercept, intercept] += weights[t] * X.one
+
+
+add_products = by_storage(add_dense_products, add_sparse_products)
+
+
+@parallel
+def outer_products(
+    block: int,
+    n_blocks: int,
+    X: Storage,
+    state: np.ndarray,
+    weights: np.ndarray,
+    leverage: np.ndarray,
+    pairs: np.ndarray,
+    threshold: float,
+    reweight: bool,
+    picks: np.ndarray,
+    pick_weights: np.ndarray,
+    batches: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """A term is drawn with chance curvature × leverage / `threshold`. `out` is pairs × row ranges of matrices."""
+    rows, picked, batch = picks[block], pick_weights[block], batches[block]
+    n_ranges, binary = out.shape[1], len(state) == 1
+    for job in range(block, len(pairs) * n_ranges, n_blocks):
+        pair, part = divmod(job, n_ranges)
+        first, second, total = state[pairs[pair, 0]], state[pairs[pair, 1]], out[pair, part]
+        start, stop = block_range(part, n_ranges, X.n_rows)
+        i, end = uint64(start), uint64(stop)
+        while i < end:
+            held = uint64(0)
+            while i < end and held < BATCH_ROWS:
+                curvature = first[i] if binary else first[i] * second[i] * (weights[i] if len(weights) else 1.0)
+                rows[held], picked[held] = i, curvature
+                held += uint64(curvature * leverage[i] > threshold * lottery_number(i, pair))
+                i += uint64(1)
+            if reweight:
+                for t in range(held):
+                    picked[t] = max(picked[t], threshold / leverage[rows[t]])
+            add_products(X, rows[:held], picked, batch, total)
+
+
+@kernel
+def assemble(sums: np.ndarray, pairs: np.ndarray, size: int, hessian: np.ndarray) -> None:
+    """Add the sums of `outer_products` to the full, symmetric Hessian."""
+    for pair in range(len(pairs)):
+        total, first, second = sums[pair, 0], pairs[pair, 0] * size, pairs[pair, 1] * size
+        for part in range(1, sums.shape[1]):
+            for i in range(size):
+                for j in range(size):
+                    total[i, j] += sums[pair, part, i, j]
+        for i in range(size):
+            for j in range(i):
+                total[i, j] = total[j, i]
+        for i in range(size):
+            for side in range(1 if first == second else 2):
+                own, other = (second, first) if side else (first, second)
+                within, between = hessian[own + i, own:], hessian[own + i, other:]
+                for j in range(size):
+                    between[j] -= total[i, j] if first != second else 0.0
+                for j in range(size):
+                    within[j] += total[i, j]

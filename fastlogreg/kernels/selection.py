@@ -1,0 +1,117 @@
+"""Choosing rows, and copying rows and columns out of a matrix."""
+
+import numpy as np
+from numba import uint32, uint64
+
+from fastlogreg.kernels.jit import inlined
+from fastlogreg.kernels.link import Target
+from fastlogreg.kernels.simd import prefetch
+from fastlogreg.kernels.threads import block_range, parallel
+from fastlogreg.kernels.tiles import Dense, Sparse
+
+# 2³² over the golden ratio, and over √2: multiples of these fill [0, 1) evenly, and have no short period.
+ROW_STEP, DRAW_STEP = 2654435769, 3037000499
+
+
+@inlined
+def lottery_number(row: int, draw: int) -> float:
+    return uint32(uint64(row) * uint64(ROW_STEP) + uint64(draw) * uint64(DRAW_STEP)) * 2.0**-32
+
+
+@parallel
+def pick_rows(
+    block: int, n_blocks: int, target: Target, leverage: np.ndarray, class_rates: np.ndarray, out: np.ndarray
+) -> None:
+    """Mark each row with chance weight × leverage × its class's rate."""
+    start, stop = block_range(block, n_blocks, len(out))
+    for i in range(uint64(start), uint64(stop)):
+        weight = target.weights[i] if len(target.weights) else 1.0
+        out[i] = weight * leverage[i] * class_rates[uint32(target.labels[i] + 0.5)] > lottery_number(i, 0)
+
+
+@parallel
+def take_dense(block: int, n_blocks: int, X: Dense, rows: np.ndarray, columns: np.ndarray, out: np.ndarray) -> None:
+    """Copy to `out`, which is rows × columns if X is stored by row, and otherwise columns × rows."""
+    lines, places = (rows, columns) if X.by_row else (columns, rows)
+    whole_rows = X.by_row and len(columns) == X.n_features
+    start, stop = block_range(block, n_blocks, len(lines))
+    for a in range(start, stop):
+        source, line = X.values[lines[a] * X.stride :], out[a]
+        if whole_rows:
+            for j in range(0, len(line), 8):
+                prefetch(X.values, lines[min(a + 8, stop - 1)] * X.stride + j)
+            for j in range(len(line)):
+                line[j] = source[j]
+        else:
+            for j in range(len(line)):
+                line[j] = source[uint64(places[j])]
+
+
+@parallel
+def count_kept(block: int, n_blocks: int, X: Sparse, rows: np.ndarray, renumber: np.ndarray, counts: np.ndarray) -> None:
+    """Entries of each of `rows` whose column has a new number of 0 or more."""
+    start, stop = block_range(block, n_blocks, len(rows))
+    for a in range(start, stop):
+        count = 0
+        for entry in range(X.starts[rows[a]], X.starts[rows[a] + 1]):
+            count += renumber[X.columns[entry]] >= 0
+        counts[a] = count
+
+
+@inlined
+def copy_value(source: np.ndarray | None, entry: int, out: np.ndarray, place: int) -> None:
+    if source is not None:
+        out[place] = source[entry]
+
+
+@parallel
+def take_sparse(block: int, n_blocks: int, X: Sparse, rows: np.ndarray, renumber: np.ndarray, out: Sparse) -> None:
+    start, stop = block_range(block, n_blocks, len(rows))
+    for a in range(start, stop):
+        entry, place, end = uint64(X.starts[rows[a]]), uint64(out.starts[a]), uint64(out.starts[a + 1])
+        while place < end:  # writes every entry and advances on the kept ones: no branch to mispredict
+            column = renumber[X.columns[entry]]
+            out.columns[place] = column
+            copy_value(X.values, entry, out.values, place)
+            place += uint64(column >= 0)
+            entry += uint64(1)
+
+
+@parallel
+def inspect_sparse(
+    block: int, n_blocks: int, values: np.ndarray, columns: np.ndarray, starts: np.ndarray, limit: float, found: np.ndarray
+) -> None:
+    """Find the largest column; count entries out of order, values that are not 1, and values beyond `limit`."""
+    lo, hi = block_range(block, n_blocks, len(starts) - 1)
+    indices, entries = columns[starts[lo] : starts[hi]], values[starts[lo] : starts[hi]]
+    largest, falls, not_one, beyond = uint64(0), 0, 0, 0
+    for entry in range(len(indices)):
+        largest = max(largest, indices[entry])
+        not_one += entries[entry] != 1
+        beyond += not abs(entries[entry]) <= limit
+    for entry in range(len(indices) - 1):
+        falls += indices[entry + 1] <= indices[entry]
+    for i in range(lo + 1, hi):  # a fall from one row to the next is in order
+        if starts[lo] < starts[i] < starts[i + 1]:
+            falls -= columns[starts[i]] <= columns[starts[i] - uint64(1)]
+    found[block, 0], found[block, 1], found[block, 2], found[block, 3] = largest, falls, not_one, beyond
+
+
+@parallel
+def count_columns(block: int, n_blocks: int, X: Sparse, counts: np.ndarray) -> None:
+    start, stop = block_range(block, n_blocks, X.n_rows)
+    for entry in range(X.starts[start], X.starts[stop]):
+        counts[block, X.columns[entry]] += 1
+
+
+@parallel
+def transpose(block: int, n_blocks: int, X: Sparse, places: np.ndarray, out: Sparse) -> None:
+    """`places` holds where each block's entries of each column begin."""
+    start, stop = block_range(block, n_blocks, X.n_rows)
+    next_place = places[block]
+    for i in range(start, stop):
+        for entry in range(X.starts[i], X.starts[i + 1]):
+            place = next_place[X.columns[entry]]
+            next_place[X.columns[entry]] += 1
+            out.columns[place] = i
+            copy_value(X.values, entry, out.values, place)

@@ -1,0 +1,198 @@
+"""The two storage formats as kernels see them, and the operations on a tile of rows that differ between them.
+
+A tile is rows `lo` to `lo + m`. Both formats end in a column for the intercept. Dense coefficients are
+outputs × padded columns; sparse ones are flat, with the outputs of each column together.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import uint64
+from numba.extending import overload
+
+from fastlogreg.kernels.jit import INLINED, inlined
+from fastlogreg.kernels.simd import combine, copy_row, dots, prefetch
+from fastlogreg.kernels.special import bits
+
+
+class Dense(NamedTuple):
+    values: np.ndarray  # flat, of any real dtype
+    stride: int  # between rows if `by_row`, otherwise between columns
+    by_row: bool
+    n_rows: int
+    n_features: int
+    centre: np.ndarray  # padded; minus the intercept's column follows the features' centres
+
+
+class Sparse(NamedTuple):
+    values: np.ndarray | None  # None if all are 1
+    columns: np.ndarray  # unsigned, and rising within a row
+    starts: np.ndarray
+    n_rows: int
+    n_features: int
+    one: float  # the intercept's column
+
+
+Storage = Dense | Sparse
+
+
+def by_storage(dense: Callable[..., Any], sparse: Callable[..., Any]) -> Any:
+    """An operation that kernels resolve at compile time, by the type of its first argument."""
+
+    def operation(X: Storage, *args: Any) -> Any:
+        raise NotImplementedError("only for use in kernels")
+
+    overload(operation, jit_options=INLINED, strict=False)(
+        lambda X, *args: dense if X.instance_class is Dense else sparse
+    )
+    return operation
+
+
+@inlined
+def value_at(values: np.ndarray | None, entry: int) -> float:
+    if values is None:
+        return 1.0
+    return np.float64(values[entry])
+
+
+def load_dense(X: Dense, lo: int, m: int, tile: np.ndarray) -> None:
+    """Copy to float64 scratch in X's own order, centred, with zeros after row `m`."""
+    if X.by_row:
+        ahead = len(tile) * X.stride
+        for t in range(m):
+            copy_row(tile, t, X.values, (lo + t) * X.stride, X.n_features, X.centre, ahead)
+        for t in range(m, len(tile)):
+            for j in range(tile.shape[1]):
+                tile[t, j] = 0.0
+        return
+    for j in range(X.n_features + 1):
+        line, centre = tile[j], X.centre[j]
+        if j < X.n_features:
+            start = j * X.stride + lo
+            for t in range(0, m, 8):
+                prefetch(X.values, start + len(line) + t)
+            for t in range(m):
+                line[t] = X.values[uint64(start + t)] - centre
+        else:
+            for t in range(m):
+                line[t] = -centre
+        for t in range(m, len(line)):
+            line[uint64(t)] = 0.0
+
+
+def load_sparse(X: Sparse, lo: int, m: int, tile: np.ndarray) -> None:
+    """Sparse rows are read in place."""
+
+
+def dense_margins(X: Dense, lo: int, m: int, tile: np.ndarray, coef: np.ndarray, z: np.ndarray) -> None:
+    if X.by_row:
+        dots(z, coef, tile)
+    else:
+        combine(z, coef, tile, X.n_features + 1, False)
+
+
+def sparse_margins(X: Sparse, lo: int, m: int, tile: np.ndarray, coef: np.ndarray, z: np.ndarray) -> None:
+    starts, n_outputs = X.starts[lo:], uint64(len(z))
+    for t in range(m):
+        if n_outputs == 1:
+            z[0, t] += sparse_dot(X, starts[t], starts[t + 1], coef)
+            continue
+        row = tile[0]
+        for k in range(n_outputs):
+            row[k] = z[k, t]
+        for entry in range(starts[t], starts[t + 1]):
+            first, value = X.columns[entry] * n_outputs, value_at(X.values, entry)
+            for k in range(n_outputs):
+                row[k] += value * coef[first + k]
+        for k in range(n_outputs):
+            z[k, t] = row[k]
+    if X.one:
+        for k in range(len(z)):
+            for t in range(m):
+                z[k, t] += coef[X.n_features * len(z) + k]
+
+
+@inlined
+def sparse_dot(X: Sparse, start: int, stop: int, coef: np.ndarray) -> float:
+    total = 0.0
+    for entry in range(start, stop):
+        total += value_at(X.values, entry) * coef[X.columns[entry]]
+    return total
+
+
+def dense_sums(X: Dense, lo: int, m: int, tile: np.ndarray, z: np.ndarray, out: np.ndarray, square: bool) -> None:
+    """`out += z @ X`, or `z @ X²`, which leaves the tile squared."""
+    if square:
+        square_tile(tile)
+    if X.by_row:
+        combine(out, z, tile, m, False)
+    else:
+        dots(out, z, tile)
+
+
+@inlined
+def square_tile(tile: np.ndarray) -> None:
+    flat = tile.flat
+    for index in range(tile.size):
+        flat[index] *= flat[index]
+
+
+def sparse_sums(X: Sparse, lo: int, m: int, tile: np.ndarray, z: np.ndarray, out: np.ndarray, square: bool) -> None:
+    starts, n_outputs = X.starts[lo:], uint64(len(z))
+    for t in range(m):
+        if n_outputs == 1 and not square:
+            residual = z[0, t]
+            for entry in range(starts[t], starts[t + 1]):
+                out[X.columns[entry]] += residual * value_at(X.values, entry)
+            continue
+        row = tile[0]
+        for k in range(n_outputs):
+            row[k] = z[k, t]
+        for entry in range(starts[t], starts[t + 1]):
+            first, value = X.columns[entry] * n_outputs, value_at(X.values, entry)
+            value *= value if square else 1.0
+            if n_outputs == 1:
+                out[first] += value * z[0, t]
+            else:
+                for k in range(n_outputs):
+                    out[first + k] += value * row[k]
+    for k in range(len(z)):
+        total = 0.0
+        for t in range(m):
+            total += z[k, t]
+        out[X.n_features * len(z) + k] += X.one * total
+
+
+def survey_dense(
+    X: Dense, lo: int, m: int, tile: np.ndarray, scales: np.ndarray, z: np.ndarray, largest: np.ndarray
+) -> None:
+    """`z += scales @ X²`, and each column's largest square as its bits, which order NaN above infinity."""
+    square_tile(tile)
+    add_margins(X, lo, m, tile, scales, z)
+    for a in range(tile.shape[0]):
+        if X.by_row:
+            for j in range(tile.shape[1]):
+                largest[j] = max(largest[j], uint64(bits(tile[a, j])))
+        else:
+            top = largest[a]
+            for t in range(tile.shape[1]):
+                top = max(top, uint64(bits(tile[a, t])))
+            largest[a] = top
+
+
+def survey_sparse(
+    X: Sparse, lo: int, m: int, tile: np.ndarray, scales: np.ndarray, z: np.ndarray, largest: np.ndarray
+) -> None:
+    largest[X.n_features] = bits(X.one)
+    for t in range(m):
+        for entry in range(X.starts[lo + t], X.starts[lo + t + 1]):
+            j, square = X.columns[entry], value_at(X.values, entry) ** 2
+            z[0, t] += scales[j] * square
+            largest[j] = max(largest[j], uint64(bits(square)))
+
+
+load_tile = by_storage(load_dense, load_sparse)
+add_margins = by_storage(dense_margins, sparse_margins)
+add_sums = by_storage(dense_sums, sparse_sums)
+survey_tile = by_storage(survey_dense, survey_sparse)

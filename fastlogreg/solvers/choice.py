@@ -1,0 +1,65 @@
+"""The one place that chooses a method."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fastlogreg.data.rows import Rows
+from fastlogreg.solvers.cg_steps import ConjugateSteps
+from fastlogreg.solvers.hessian_steps import HessianSteps
+from fastlogreg.solvers.newton import Stepper, minimise
+from fastlogreg.solvers.penalty import Penalty
+from fastlogreg.solvers.stopping import HESSIAN_LIMIT, ROUND_OFF, STANDARD_ERROR_GAP, Progress, Result, Stop
+
+# Problems whose exact Hessian costs less than this are solved to round-off.
+TEXTBOOK_COST = 3e6
+# A Hessian is used if factoring it costs no more than this many passes, or next to nothing.
+FACTOR_PASSES, NEGLIGIBLE_FACTOR = 10, 300**3
+# A fit starts from that of a sample this many times smaller, if that has enough rows for each coefficient.
+SAMPLE_RATIO, SAMPLE_ROWS_PER_COEFFICIENT, SMALLEST_SAMPLE = 12, 12, 2000
+SAMPLE_ITERATIONS = 25
+
+
+def solve(
+    rows: Rows, penalty: Penalty, start: np.ndarray | None, stop: Stop, progress: Progress, solver: str = "auto"
+) -> Result:
+    """Minimise the loss of `rows` plus `penalty`, from `start` if there is one."""
+    if start is not None:
+        start = penalty.clip(penalty.balanced(np.asarray(start, order=rows.order)))  # type: ignore[call-overload]
+    if stop.proven and rows.n_coefficients <= HESSIAN_LIMIT:
+        if rows.n_terms * rows.costs[1] <= TEXTBOOK_COST and suits_hessian(rows, penalty):
+            stop = replace(stop, relative_gap=ROUND_OFF)
+        elif penalty.is_smooth:
+            mean_weight = rows.class_totals.sum() / rows.n_rows
+            stop = replace(stop, absolute_gap=STANDARD_ERROR_GAP * min(1, mean_weight))
+    if start is None and stop.max_iter:
+        start = sample_fit(rows, penalty, solver)
+    stepper: Stepper = (
+        HessianSteps(rows, penalty, solver == "cd", stop.proven)
+        if suits_hessian(rows, penalty)
+        else ConjugateSteps(rows, penalty, stop.proven)
+    )
+    result = minimise(rows, penalty, start, stop, progress, stepper)
+    return replace(result, coef=penalty.balanced(result.coef))
+
+
+def suits_hessian(rows: Rows, penalty: Penalty) -> bool:
+    size = rows.n_coefficients
+    if size > HESSIAN_LIMIT:
+        return False
+    needed = not rows.in_memory or 2 * len(penalty.free_features) > rows.n_features
+    return needed or size**3 <= max(NEGLIGIBLE_FACTOR, 6 * FACTOR_PASSES * rows.costs[0])
+
+
+def sample_fit(rows: Rows, penalty: Penalty, solver: str) -> np.ndarray | None:
+    wanted = rows.n_rows // (SAMPLE_RATIO if rows.in_memory else 1)
+    enough = max(SMALLEST_SAMPLE * rows.in_memory, SAMPLE_ROWS_PER_COEFFICIENT * rows.n_coefficients)
+    if wanted < enough:
+        return None
+    sample = rows.sample(wanted)
+    if sample.n_rows < enough / 2 or ((sample.class_totals > 0) != (rows.class_totals > 0)).any():
+        return None
+    # The sample's own optimum is about this far from the true one, so there is no use in going much closer.
+    sampling_error = rows.n_coefficients * rows.class_totals.sum() / sample.n_rows
+    stop = Stop(1e-3, SAMPLE_ITERATIONS, sampling_error / 10, proven=False)
+    return solve(sample, penalty, None, stop, Progress(sample), solver).coef

@@ -1,0 +1,97 @@
+"""Newton steps for tall data, from a Hessian of sampled rows that BFGS keeps up to date.
+
+Such a Hessian may choose steps but never end a fit: a direction that only a few rows see can be missing from
+it. The gap is proven with the exact Hessian, or with a sample that is not reweighted, which bounds it below.
+"""
+
+import numpy as np
+from scipy.linalg import blas
+
+from fastlogreg.data.rows import Rows
+from fastlogreg.solvers.newton import Point, Proposal
+from fastlogreg.solvers.penalty import Penalty
+from fastlogreg.solvers.quadratic import cholesky, coordinate_step, solve_factored, with_ridge
+
+# A sample errs by about √(coefficients / terms), so this many give a step that is right to a fifth.
+TERMS_PER_COEFFICIENT = 30
+# Beyond that, a Hessian may cost this share of a pass; and any Hessian this cheap is exact.
+PASS_SHARE = 0.3
+NEGLIGIBLE_COST = 3e6
+# The Hessian is drawn afresh when a step leaves more than this share of the gap.
+POOR_PROGRESS = 0.01
+# A lower bound is drawn this much larger than should just prove the gap.
+BOUND_MARGIN = 3
+
+
+class HessianSteps:
+    def __init__(self, rows: Rows, penalty: Penalty, by_coordinates: bool, proven: bool) -> None:
+        self.rows, self.penalty, self.proven = rows, penalty, proven
+        self.by_coordinates = by_coordinates or not penalty.is_smooth
+        self.method = "cd" if self.by_coordinates else "newton"
+        self.with_matrix = not rows.in_memory
+        pass_cost, term_cost = rows.costs
+        affordable = max(PASS_SHARE * pass_cost, NEGLIGIBLE_COST) / term_cost
+        self.n_terms = max(TERMS_PER_COEFFICIENT * rows.n_coefficients, affordable)
+        self.terms_per_pass = pass_cost / term_cost
+        if self.with_matrix or self.n_terms > rows.n_terms / 2:
+            self.n_terms = np.inf
+        self.bound_margin = BOUND_MARGIN
+        self.matrix = np.empty((0, 0))
+        self.last: tuple[np.ndarray, np.ndarray, float] | None = None  # coefficients, slope and estimated gap
+
+    def propose(self, point: Point, allowed_gap: float) -> Proposal:
+        slope = point.at.gradient + self.penalty.l2 * point.coef
+        if self.n_terms == np.inf:
+            return Proposal(*self.step(self.draw(point, np.inf), slope, point), exact=True)
+
+        stale = self.last is None or not self.update((point.coef - self.last[0]).ravel(), (slope - self.last[1]).ravel())
+        if self.last and not stale:
+            step, gap = self.step(self.matrix, slope, point)
+            stale = gap > max(POOR_PROGRESS * self.last[2], allowed_gap * self.n_terms / self.rows.n_terms)
+            if stale and gap < self.rows.n_coefficients and gap > self.last[2] / 8:
+                self.n_terms *= 2  # so close to the optimum, it is the sample that is poor
+        if stale:
+            self.matrix = self.draw(point, self.n_terms)
+            step, gap = self.step(self.matrix, slope, point)
+        self.last = point.coef, slope, gap
+        if not self.proven:
+            return Proposal(step, gap)
+        return (gap <= allowed_gap and self.prove(point, slope, step, gap / allowed_gap)) or Proposal(step)
+
+    def prove(self, point: Point, slope: np.ndarray, step: np.ndarray, closeness: float) -> Proposal | None:
+        """Bound the gap, unless one more iteration and a smaller sample would cost less."""
+        n_effective = self.rows.n_rows * self.rows.n_outputs
+        n_terms = max(closeness * n_effective, self.n_terms / BOUND_MARGIN) * self.bound_margin
+        if min(n_terms, self.rows.n_terms) > 1.5 * self.n_terms + self.terms_per_pass and closeness > 1e-4:
+            return None
+        self.bound_margin *= 8  # in case this one fails
+        if n_terms > self.rows.n_terms / 2:
+            self.matrix = self.draw(point, np.inf)
+            return Proposal(*self.step(self.matrix, slope, point), exact=True)
+        return Proposal(step, self.step(self.draw(point, n_terms, lower_bound=True), slope, point)[1])
+
+    def retry(self) -> bool:
+        sampled, self.n_terms = self.n_terms < np.inf, np.inf
+        return sampled
+
+    def draw(self, point: Point, n_terms: float, lower_bound: bool = False) -> np.ndarray:
+        return with_ridge(point.at.curvature.matrix(n_terms, lower_bound), self.penalty)
+
+    def step(self, matrix: np.ndarray, slope: np.ndarray, point: Point) -> tuple[np.ndarray, float]:
+        """The model's best step, and twice its decrease, which covers the curvature's change over a safe move."""
+        if self.by_coordinates:
+            step, decrease = coordinate_step(matrix, slope, point.coef, self.penalty)
+            return step, 2 * decrease
+        descent = -slope.ravel()
+        step = solve_factored(cholesky(matrix), descent)
+        return step.reshape(slope.shape), float(step @ descent)
+
+    def update(self, step: np.ndarray, change: np.ndarray) -> bool:
+        """BFGS: make the matrix agree with the last change of slope. Fails if they disagree badly."""
+        expected = self.matrix @ step
+        found_curvature, expected_curvature = step @ change, step @ expected
+        if not 0 < expected_curvature / 4 < found_curvature < 4 * expected_curvature:
+            return False
+        blas.dger(1 / found_curvature, change, change, a=self.matrix.T, overwrite_a=True)
+        blas.dger(-1 / expected_curvature, expected, expected, a=self.matrix.T, overwrite_a=True)
+        return bool((self.matrix.diagonal() > 0).all())

@@ -1,0 +1,132 @@
+"""Proximal Newton's outer loop: propose a step, stop if the gap is proven small, otherwise search along it."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from fastlogreg.data.rows import Evaluation, Rows
+from fastlogreg.kernels.link import SATURATED, UNDERFLOW_MARGIN
+from fastlogreg.solvers.identification import separated_features
+from fastlogreg.solvers.penalty import Penalty, inner
+from fastlogreg.solvers.stopping import ROUND_OFF, SAFE_MOVE, Progress, Result, Status, Stop
+
+# The share of the promised decrease that a step must deliver.
+SUFFICIENT_DECREASE = 1e-4
+MAX_BACKTRACKS = 40
+# On an exponential tail a Newton step leaves 1/e of the slope; a quadratic leaves none.
+TAIL_SLOPE = 0.3
+LONGEST_STEP = 64
+
+
+class Point(NamedTuple):
+    coef: np.ndarray
+    objective: float
+    at: Evaluation
+
+
+class Proposal(NamedTuple):
+    step: np.ndarray
+    gap: float = np.inf  # bounds the distance from the optimal objective, provided that `step` is a safe move
+    exact: bool = False  # if so, a safe step is sure to lower the objective
+
+
+class Stepper(Protocol):
+    method: str
+    with_matrix: bool
+
+    def propose(self, point: Point, allowed_gap: float) -> Proposal: ...
+
+    def retry(self) -> bool:
+        """After a step has failed: prepare a more careful one, if there is one."""
+
+
+def null_model(rows: Rows, penalty: Penalty) -> tuple[np.ndarray, float]:
+    """Coefficients that predict the classes' shares, and their loss if there are no offsets or bounds."""
+    totals = rows.class_totals
+    shares = totals / totals.sum() if rows.has_intercept else np.full(len(totals), 1 / len(totals))
+    logs = np.log(np.maximum(shares, np.exp(-UNDERFLOW_MARGIN - 100)))
+    coef = np.zeros((rows.n_outputs, rows.n_features + 1), order=rows.order)  # type: ignore[call-overload]
+    coef[:, -1] = logs[1] - logs[0] if rows.n_outputs == 1 else logs - logs.mean()
+    return penalty.clip(coef), -float(totals @ logs)
+
+
+def minimise(
+    rows: Rows, penalty: Penalty, start: np.ndarray | None, stop: Stop, progress: Progress, stepper: Stepper
+) -> Result:
+    def visit(coef: np.ndarray) -> Point:
+        at = rows.evaluate(coef, stepper.with_matrix)
+        return Point(coef, at.loss + penalty.value(coef), at)
+
+    null, null_loss = null_model(rows, penalty)
+    point = visit(null if start is None else start)
+    if start is not None and not point.objective <= null_loss:
+        point = min(visit(null), point, key=lambda candidate: candidate.objective)
+    progress.record(point.objective)
+
+    for iteration in range(stop.max_iter + 1):
+        allowed_gap = stop.allowed_gap(point.objective)
+        step, gap, exact = stepper.propose(point, allowed_gap)
+        if gap <= allowed_gap and not stop.proven:
+            return Result(point.coef, Status.CONVERGED, stepper.method)
+        vanishing = point.at.loss <= SATURATED * null_loss
+        if (gap <= allowed_gap or vanishing) and point.at.saturated and len(penalty.free_features):
+            separated = separated_features(rows, point.at.curvature, penalty.free_features)
+            if len(separated):
+                return Result(point.coef, Status.SEPARATED, stepper.method, separated)
+        if gap <= allowed_gap and is_safe(rows, point, step):
+            return Result(penalty.clip(point.coef + step) if exact else point.coef, Status.CONVERGED, stepper.method)
+        if iteration == stop.max_iter:
+            break
+        found = line_search(visit, penalty, point, step)
+        if found is None and not stepper.retry():
+            return Result(point.coef, Status.STALLED, stepper.method)
+        point = found or point
+        progress.record(point.objective)
+    return Result(point.coef, Status.OUT_OF_ITERATIONS, stepper.method)
+
+
+def is_safe(rows: Rows, point: Point, step: np.ndarray) -> bool:
+    """One huge cell can supply all of a column's curvature, and hide a large gap behind a small decrement."""
+    spread = np.abs(step[0]) if len(step) == 1 else np.ptp(step, axis=0)
+    if spread @ rows.reach <= SAFE_MOVE:
+        return True
+    return not spread.any() or point.at.curvature.largest_move(step) <= SAFE_MOVE
+
+
+def line_search(
+    visit: Callable[[np.ndarray], Point], penalty: Penalty, start: Point, step: np.ndarray
+) -> Point | None:
+    def slope_at(point: Point) -> float:
+        slope = point.at.gradient + penalty.l2 * point.coef
+        if not penalty.is_smooth:
+            slope += penalty.l1 * np.sign(np.where(point.coef == 0, step, point.coef))
+        return inner(slope, step)
+
+    promised = inner(start.at.gradient + penalty.l2 * start.coef, step)
+    if not penalty.is_smooth:
+        promised += float(((np.abs(start.coef + step) - np.abs(start.coef)) @ penalty.l1).sum())
+    noise = ROUND_OFF * start.objective
+    if not promised < noise or not step.any():
+        return None
+
+    length = 1.0
+    for _ in range(MAX_BACKTRACKS):
+        point = visit(penalty.clip(start.coef + length * step))
+        rise = point.objective - start.objective
+        if rise <= SUFFICIENT_DECREASE * length * promised + noise:
+            break
+        # Far too long a step meets a loss that grows linearly, where a parabola would shorten it too little.
+        parabola = -promised * length / (2 * (rise - promised * length))
+        length *= min(max(parabola, 0.1), 0.5, start.objective / abs(rise or noise)) if np.isfinite(rise) else 1e-10
+    else:
+        return None
+
+    if length == 1:
+        while length < LONGEST_STEP and slope_at(point) < TAIL_SLOPE * promised * (length == 1):
+            length *= 2
+            further = visit(penalty.clip(start.coef + length * step))
+            if not further.objective <= point.objective + noise:
+                break
+            point = further
+    return point

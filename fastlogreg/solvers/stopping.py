@@ -1,0 +1,67 @@
+"""When a fit may end, and the record of how it went."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+import numpy as np
+
+from fastlogreg.data.rows import Rows
+
+# A gap of g in the objective leaves each coefficient within √(2g) of its standard errors.
+STANDARD_ERROR_GAP = 0.05**2 / 2
+# The relative gap below which sums in float64 can tell nothing.
+ROUND_OFF = 1e-14
+# Within this change of log-odds, curvature changes by less than a factor of 2, so a quadratic model holds.
+SAFE_MOVE = 0.5
+# The most coefficients for which a Hessian is ever formed: 128 MB of it.
+HESSIAN_LIMIT = 4000
+
+
+class Status(Enum):
+    CONVERGED = auto()
+    OUT_OF_ITERATIONS = auto()
+    STALLED = auto()  # no step lowers the objective, yet the optimum cannot be confirmed
+    SEPARATED = auto()  # there is no finite optimum
+
+
+@dataclass(frozen=True)
+class Stop:
+    relative_gap: float
+    max_iter: int
+    absolute_gap: float = np.inf
+    proven: bool = True  # if not, an estimate of the gap will do, as it does for a starting point
+
+    def allowed_gap(self, objective: float) -> float:
+        return max(min(self.relative_gap * objective, self.absolute_gap), ROUND_OFF * objective)
+
+
+@dataclass
+class Progress:
+    """The objective, passes over the data and seconds, at the start and after each iteration."""
+
+    rows: Rows
+    on_iteration: Callable[[float], None] | None = None
+    started: float = field(default_factory=time.perf_counter)
+    entries: list[tuple[float, float, float]] = field(default_factory=list)
+
+    @property
+    def n_passes(self) -> float:
+        return self.rows.meter.entries / max(1, self.rows.n_entries)
+
+    def record(self, objective: float) -> None:
+        self.entries.append((objective, self.n_passes, time.perf_counter() - self.started))
+        if self.on_iteration:
+            self.on_iteration(objective)
+
+    def history(self) -> dict[str, np.ndarray]:
+        return dict(zip(("objective", "passes", "seconds"), np.array(self.entries).T, strict=True))
+
+
+@dataclass(frozen=True)
+class Result:
+    coef: np.ndarray  # as `Rows` takes them
+    status: Status
+    method: str
+    separated: np.ndarray | None = None  # the features whose coefficients grow without limit
