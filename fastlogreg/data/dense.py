@@ -59,7 +59,9 @@ class DenseMatrix(Matrix):
         return few[len(rows) // 2].astype(np.float64)
 
     def tile_shape(self, n_outputs: int) -> tuple[int, tuple[int, int]]:
-        wanted = max(SMALL_TILE // self.width, PRODUCT_ROWS * (n_outputs > 1), COLUMN_RUN * (not self.storage.by_row))
+        wanted = max(
+            SMALL_TILE // self.width, PRODUCT_ROWS * (n_outputs > 1), COLUMN_RUN * (not self.storage.by_row)
+        )
         rows = padded(max(1, min(wanted, LARGE_TILE // self.width, MOST_TILE_ROWS, self.n_rows)))
         return rows, (rows, self.width) if self.storage.by_row else (self.width, rows)
 
@@ -77,13 +79,21 @@ class DenseMatrix(Matrix):
     def costs(self, n_outputs: int) -> tuple[float, float]:
         width = self.width
         gather = 20 if self.storage.by_row else 100
-        return self.n_rows * (width * (2.5 * n_outputs + 14) + 60 * n_outputs), width * (width / 2 + 2 * LANES + gather) + 100
+        return self.n_rows * (width * (2.5 * n_outputs + 14) + 60 * n_outputs), width * (
+            width / 2 + 2 * LANES + gather
+        ) + 100
 
     def take(self, rows: np.ndarray | None, columns: np.ndarray | None) -> Self:
         rows = np.arange(self.n_rows) if rows is None else rows
         columns = np.arange(self.n_features) if columns is None else columns
         out = np.empty((len(rows), len(columns)), self.array.dtype, order="C" if self.storage.by_row else "F")
-        take_dense(block_count(out.size, self.n_jobs), self.storage, rows, columns, out if self.storage.by_row else out.T)
+        take_dense(
+            block_count(out.size, self.n_jobs),
+            self.storage,
+            rows,
+            columns,
+            out if self.storage.by_row else out.T,
+        )
         return type(self)(out, self.n_jobs, self.has_intercept, self.centre[columns])
 
     def mean_squares(self, rows: np.ndarray) -> np.ndarray:

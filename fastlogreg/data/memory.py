@@ -6,7 +6,15 @@ from typing import Any, Self
 import numpy as np
 
 from fastlogreg.data.dense import DenseMatrix
-from fastlogreg.data.matrix import NO_OFFSETS, NO_WEIGHTS, PEEK_ROWS, Matrix, aligned_zeros, read_only, spread_rows
+from fastlogreg.data.matrix import (
+    NO_OFFSETS,
+    NO_WEIGHTS,
+    PEEK_ROWS,
+    Matrix,
+    aligned_zeros,
+    read_only,
+    spread_rows,
+)
 from fastlogreg.data.rows import Curvature, Evaluation, Meter, Rows
 from fastlogreg.data.sparse import SparseMatrix
 from fastlogreg.kernels import passes
@@ -26,7 +34,9 @@ OUTLYING = 10
 SAMPLE_BYTES_PER_ROW, SAMPLE_BYTES = 12, 2**24
 
 
-def make_target(labels: np.ndarray, weights: np.ndarray | None, offsets: np.ndarray | None, n_classes: int) -> Target:
+def make_target(
+    labels: np.ndarray, weights: np.ndarray | None, offsets: np.ndarray | None, n_classes: int
+) -> Target:
     """`labels` are class numbers, or shares of successes; `offsets` are outputs × rows."""
     return Target(
         read_only(np.ascontiguousarray(labels, np.float64 if n_classes == 2 else np.int32)),
@@ -55,9 +65,9 @@ def weighted_rows(weights: np.ndarray, n_rows: int, count: int) -> np.ndarray:
     return candidates[spread_rows(len(candidates), count)]
 
 
-def as_matrix(X: Any, n_jobs: int | None) -> Matrix:
-    """A checked array or sparse matrix as it is, for prediction."""
-    return DenseMatrix(X, n_jobs) if isinstance(X, np.ndarray) else SparseMatrix.from_scipy(X, n_jobs)
+def matrix_of(X: Any, n_jobs: int | None, has_intercept: bool) -> Matrix:
+    """A checked array or sparse matrix, not centred."""
+    return (DenseMatrix if isinstance(X, np.ndarray) else SparseMatrix.from_scipy)(X, n_jobs, has_intercept)
 
 
 class MemoryRows(Rows):
@@ -72,7 +82,13 @@ class MemoryRows(Rows):
 
     @classmethod
     def of(
-        cls, X: Any, target: Target, n_classes: int, has_intercept: bool, n_jobs: int | None, centre: np.ndarray | None = None
+        cls,
+        X: Any,
+        target: Target,
+        n_classes: int,
+        has_intercept: bool,
+        n_jobs: int | None,
+        centre: np.ndarray | None = None,
     ) -> Self:
         """From a checked array or sparse matrix, centred as suits it unless `centre` is given. Refuses bad values."""
         few = weighted_rows(target.weights, X.shape[0], MEDIAN_ROWS)
@@ -138,9 +154,13 @@ class MemoryRows(Rows):
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         self.meter.entries += self.n_entries
-        first, second = (sums[0, :-1] / self.class_totals.sum() for sums in self.matrix.moments(self.weights[None]))
+        first, second = (
+            sums[0, :-1] / self.class_totals.sum() for sums in self.matrix.moments(self.weights[None])
+        )
         variance = second - first**2
-        return first + self.centre, np.where(variance > 1e-12 * second, variance, 0)  # below that it is round-off
+        return first + self.centre, np.where(
+            variance > 1e-12 * second, variance, 0
+        )  # below that it is round-off
 
     def draw(self, n_rows: float) -> tuple[np.ndarray, np.ndarray]:
         """About `n_rows` rows, the same from each class, by weight and leverage; and the chance of each."""
@@ -171,7 +191,9 @@ class MemoryRows(Rows):
         """A copy of these rows, their weights times `factors`."""
         labels, weights, offsets = self.target
         weights = (weights[rows] if len(weights) else np.ones(len(rows))) * factors
-        target = make_target(labels[rows], weights, offsets[:, rows] if offsets.size else None, len(self.class_totals))
+        target = make_target(
+            labels[rows], weights, offsets[:, rows] if offsets.size else None, len(self.class_totals)
+        )
         taken = type(self)(self.matrix.take(rows, columns), target, len(self.class_totals), self.meter)
         self.meter.entries += taken.n_entries
         if columns is None and "survey" in vars(self):
@@ -242,7 +264,9 @@ class MemoryCurvature(Curvature):
         moves, live = self.rows.margins(step).T, self.state > 0
         if len(step) == 1:
             return float(np.abs(moves, out=moves).max(where=live, initial=0))
-        spread = moves.max(axis=0, where=live, initial=-np.inf) - moves.min(axis=0, where=live, initial=np.inf)
+        spread = moves.max(axis=0, where=live, initial=-np.inf) - moves.min(
+            axis=0, where=live, initial=np.inf
+        )
         return float(spread.max(where=self.rows.weights > 0, initial=0))
 
     def columns(self, subset: np.ndarray, n_rows: float = np.inf) -> Self:

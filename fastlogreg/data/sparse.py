@@ -29,7 +29,9 @@ def check_structure(X: Any, n_jobs: int | None) -> tuple[bool, bool, bool]:
         or starts[-1] > min(len(X.indices), len(X.data))
         or (starts[1:] < starts[:-1]).any()
     ):
-        raise ValueError("The sparse matrix X is broken: its indptr must rise from 0 to its number of entries.")
+        raise ValueError(
+            "The sparse matrix X is broken: its indptr must rise from 0 to its number of entries."
+        )
     found = np.empty((block_count(starts[-1], n_jobs), 4), np.uint64)
     arrays = np.ascontiguousarray(X.data), unsigned(X.indices), starts.astype(np.uint64)
     selection.inspect_sparse(len(found), *map(read_only, arrays), LARGEST_VALUE, found)
@@ -66,7 +68,11 @@ class SparseMatrix(Matrix):
     def __init__(self, storage: Sparse, n_jobs: int | None, centre: np.ndarray | None = None) -> None:
         """`centre` has already been subtracted."""
         self.storage, self.n_jobs, self.has_intercept = sealed(storage), n_jobs, bool(storage.one)
-        self.n_rows, self.n_features, self.n_entries = storage.n_rows, storage.n_features, int(storage.starts[-1])
+        self.n_rows, self.n_features, self.n_entries = (
+            storage.n_rows,
+            storage.n_features,
+            int(storage.starts[-1]),
+        )
         self.centre = np.zeros(self.n_features) if centre is None else centre
 
     @classmethod
@@ -82,7 +88,9 @@ class SparseMatrix(Matrix):
             _, all_ones, bad_values = check_structure(lines, n_jobs)
         values = None if all_ones else np.ascontiguousarray(lines.data)
         starts = lines.indptr.astype(np.uint64)
-        matrix = cls(Sparse(values, unsigned(lines.indices), starts, *lines.shape, float(has_intercept)), n_jobs)
+        matrix = cls(
+            Sparse(values, unsigned(lines.indices), starts, *lines.shape, float(has_intercept)), n_jobs
+        )
         matrix = matrix if X.format == "csr" else matrix.transposed()
         if bad_values:
             matrix.refuse_bad_values()
@@ -113,7 +121,9 @@ class SparseMatrix(Matrix):
         if not centre.any():
             return self
         shifted = self.to_scipy() - sp.csr_array(np.ones((self.n_rows, 1))) @ sp.csr_array(centre[None])
-        return type(self)(self.from_scipy(shifted, self.n_jobs, self.has_intercept).storage, self.n_jobs, centre)
+        return type(self)(
+            self.from_scipy(shifted, self.n_jobs, self.has_intercept).storage, self.n_jobs, centre
+        )
 
     def transposed(self) -> Self:
         counts = np.zeros((self.block_count(1), self.n_features), np.uint64)

@@ -58,7 +58,9 @@ def check_sparse(X: Any) -> Any:
         for axis, indices in enumerate((X.row, X.col)):  # SciPy's conversion would write out of bounds
             if len(indices) and not 0 <= indices.min() <= indices.max() < X.shape[axis]:
                 entry = np.argmax((indices < 0) | (indices >= X.shape[axis]))
-                raise ValueError(f"The sparse matrix X has an index out of range: {indices[entry]} in entry {entry}.")
+                raise ValueError(
+                    f"The sparse matrix X has an index out of range: {indices[entry]} in entry {entry}."
+                )
     if X.format not in ("csr", "csc"):
         X = X.tocsr()
     if X.dtype in FLOATS:
@@ -85,7 +87,9 @@ def per_row(values: Any, n_rows: int, name: str, width: int = 1) -> np.ndarray:
     if array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, but has shape {array.shape}.")
     if not np.isfinite(array).all():
-        raise ValueError(f"Input {name} contains NaN or infinity at row {np.argwhere(~np.isfinite(array))[0, 0]}.")
+        raise ValueError(
+            f"Input {name} contains NaN or infinity at row {np.argwhere(~np.isfinite(array))[0, 0]}."
+        )
     return array
 
 
@@ -101,4 +105,8 @@ def check_weights(values: Any, n_rows: int, name: str = "sample_weight") -> np.n
 
 def check_offsets(values: Any, n_rows: int, n_outputs: int) -> np.ndarray | None:
     """As outputs × rows."""
-    return None if values is None else np.ascontiguousarray(np.atleast_2d(per_row(values, n_rows, "offset", n_outputs).T))
+    return (
+        None
+        if values is None
+        else np.ascontiguousarray(np.atleast_2d(per_row(values, n_rows, "offset", n_outputs).T))
+    )

@@ -52,12 +52,16 @@ def read_outcomes(y: Any, sample_weight: Any = None, trials: Any = None) -> Outc
     if counts is None:
         classes, codes = encode_labels(y)
         if any(isinstance(label, float) and not label.is_integer() for label in classes.tolist()):
-            raise ValueError("Unknown label type: y holds continuous values. For counts of successes, pass trials.")
+            raise ValueError(
+                "Unknown label type: y holds continuous values. For counts of successes, pass trials."
+            )
         return Outcomes(classes, codes, weights)
     successes = per_row(y, len(y), "y")
     if (impossible := (successes < 0) | (successes > counts)).any():
         row = impossible.argmax()
-        raise ValueError(f"y must lie between 0 and trials, but row {row} has {successes[row]:g} of {counts[row]:g}.")
+        raise ValueError(
+            f"y must lie between 0 and trials, but row {row} has {successes[row]:g} of {counts[row]:g}."
+        )
     shares = np.divide(successes, counts, out=np.zeros(len(y)), where=counts > 0)
     return Outcomes(np.array([0, 1]), shares, counts if weights is None else counts * weights)
 

@@ -17,7 +17,9 @@ from fastlogreg.kernels.tiles import Dense, Sparse, Storage, by_storage, value_a
 BATCH_ROWS = 96
 
 
-def add_dense_products(X: Dense, rows: np.ndarray, weights: np.ndarray, batch: np.ndarray, out: np.ndarray) -> None:
+def add_dense_products(
+    X: Dense, rows: np.ndarray, weights: np.ndarray, batch: np.ndarray, out: np.ndarray
+) -> None:
     """Add to the upper triangle of `out`; what lies below it is undefined."""
     if X.by_row:
         for t in range(len(rows)):
@@ -37,7 +39,9 @@ def add_dense_products(X: Dense, rows: np.ndarray, weights: np.ndarray, batch: n
     combine(out, batch.T, batch, len(rows), True)
 
 
-def add_sparse_products(X: Sparse, rows: np.ndarray, weights: np.ndarray, batch: np.ndarray, out: np.ndarray) -> None:
+def add_sparse_products(
+    X: Sparse, rows: np.ndarray, weights: np.ndarray, batch: np.ndarray, out: np.ndarray
+) -> None:
     intercept = uint64(X.n_features)
     for t in range(len(rows)):
         stop = X.starts[rows[t] + 1]
@@ -79,7 +83,9 @@ def outer_products(
         while i < end:
             held = uint64(0)
             while i < end and held < BATCH_ROWS:
-                curvature = first[i] if binary else first[i] * second[i] * (weights[i] if len(weights) else 1.0)
+                curvature = (
+                    first[i] if binary else first[i] * second[i] * (weights[i] if len(weights) else 1.0)
+                )
                 rows[held], picked[held] = i, curvature
                 held += uint64(curvature * leverage[i] > threshold * lottery_number(i, pair))
                 i += uint64(1)

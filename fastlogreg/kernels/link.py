@@ -56,7 +56,13 @@ def tile_weights(weights: np.ndarray, lo: int, m: int, out: np.ndarray) -> None:
 
 
 def loss(
-    labels: np.ndarray, weights: np.ndarray, lo: int, m: int, z: np.ndarray, spare: np.ndarray, state: np.ndarray
+    labels: np.ndarray,
+    weights: np.ndarray,
+    lo: int,
+    m: int,
+    z: np.ndarray,
+    spare: np.ndarray,
+    state: np.ndarray,
 ) -> tuple[float, int]:
     """Turn margins into residuals, and fill `state`. Returns the loss and a count of saturated probabilities."""
     raise NotImplementedError("only for use in kernels")
@@ -68,7 +74,13 @@ def choose_loss(labels: Any, *args: Any) -> Any:
 
 
 def binary_loss(
-    labels: np.ndarray, weights: np.ndarray, lo: int, m: int, z: np.ndarray, spare: np.ndarray, state: np.ndarray
+    labels: np.ndarray,
+    weights: np.ndarray,
+    lo: int,
+    m: int,
+    z: np.ndarray,
+    spare: np.ndarray,
+    state: np.ndarray,
 ) -> tuple[float, int]:
     y, row_weights, margins, curvature = labels[lo:], spare[-1], z[0], state[0, lo:]
     tile_weights(weights, lo, m, row_weights)
@@ -100,7 +112,13 @@ def subtract_largest(z: np.ndarray, m: int, largest: np.ndarray) -> None:
 
 
 def softmax_loss(
-    labels: np.ndarray, weights: np.ndarray, lo: int, m: int, z: np.ndarray, spare: np.ndarray, state: np.ndarray
+    labels: np.ndarray,
+    weights: np.ndarray,
+    lo: int,
+    m: int,
+    z: np.ndarray,
+    spare: np.ndarray,
+    state: np.ndarray,
 ) -> tuple[float, int]:
     y, row_weights = labels[lo:], spare[-1]
     tile_weights(weights, lo, m, row_weights)
@@ -130,7 +148,9 @@ def softmax_loss(
 
 
 @inlined
-def apply_curvature(weights: np.ndarray, lo: int, m: int, z: np.ndarray, spare: np.ndarray, state: np.ndarray) -> None:
+def apply_curvature(
+    weights: np.ndarray, lo: int, m: int, z: np.ndarray, spare: np.ndarray, state: np.ndarray
+) -> None:
     """Turn changes of margins into changes of residuals, given the `state` that a loss function stored."""
     mean = spare[0]
     for t in range(m):
@@ -152,7 +172,9 @@ def apply_curvature(weights: np.ndarray, lo: int, m: int, z: np.ndarray, spare: 
 
 
 @inlined
-def write_predictions(z: np.ndarray, intercept: np.ndarray, m: int, kind: int, spare: np.ndarray, result: np.ndarray) -> bool:
+def write_predictions(
+    z: np.ndarray, intercept: np.ndarray, m: int, kind: int, spare: np.ndarray, result: np.ndarray
+) -> bool:
     """Fill the first `m` rows of `result`. Returns whether every margin was finite."""
     n_outputs, out = z.shape[0], result.flat
     finite = True

@@ -32,7 +32,12 @@ def evaluate(
     totals: np.ndarray,
 ) -> None:
     """Loss and gradient in one read of X. `state` receives the curvature, or the class probabilities."""
-    tile, spare, z, gradient = tiles[block], work[block, :SPARE_ROWS], work[block, SPARE_ROWS:], gradients[block]
+    tile, spare, z, gradient = (
+        tiles[block],
+        work[block, :SPARE_ROWS],
+        work[block, SPARE_ROWS:],
+        gradients[block],
+    )
     start, stop = block_range(block, n_blocks, X.n_rows)
     clear(gradient)
     loss, saturated = 0.0, 0
@@ -60,7 +65,12 @@ def hessian_product(
     state: np.ndarray,
     products: np.ndarray,
 ) -> None:
-    tile, spare, z, product = tiles[block], work[block, :SPARE_ROWS], work[block, SPARE_ROWS:], products[block]
+    tile, spare, z, product = (
+        tiles[block],
+        work[block, :SPARE_ROWS],
+        work[block, SPARE_ROWS:],
+        products[block],
+    )
     start, stop = block_range(block, n_blocks, X.n_rows)
     clear(product)
     for lo in range(start, stop, z.shape[1]):
@@ -147,7 +157,9 @@ def predict(
 
 
 @kernel
-def predict_few(X: np.ndarray, coef: np.ndarray, intercept: np.ndarray, kind: int, work: np.ndarray, out: np.ndarray) -> bool:
+def predict_few(
+    X: np.ndarray, coef: np.ndarray, intercept: np.ndarray, kind: int, work: np.ndarray, out: np.ndarray
+) -> bool:
     """`predict` for so few dense rows that preparing tiles would take longer than the products."""
     z = work[SPARE_ROWS:]
     for t in range(len(X)):

@@ -30,7 +30,9 @@ def pick_rows(
 
 
 @parallel
-def take_dense(block: int, n_blocks: int, X: Dense, rows: np.ndarray, columns: np.ndarray, out: np.ndarray) -> None:
+def take_dense(
+    block: int, n_blocks: int, X: Dense, rows: np.ndarray, columns: np.ndarray, out: np.ndarray
+) -> None:
     """Copy to `out`, which is rows × columns if X is stored by row, and otherwise columns × rows."""
     lines, places = (rows, columns) if X.by_row else (columns, rows)
     whole_rows = X.by_row and len(columns) == X.n_features
@@ -48,7 +50,9 @@ def take_dense(block: int, n_blocks: int, X: Dense, rows: np.ndarray, columns: n
 
 
 @parallel
-def count_kept(block: int, n_blocks: int, X: Sparse, rows: np.ndarray, renumber: np.ndarray, counts: np.ndarray) -> None:
+def count_kept(
+    block: int, n_blocks: int, X: Sparse, rows: np.ndarray, renumber: np.ndarray, counts: np.ndarray
+) -> None:
     """Entries of each of `rows` whose column has a new number of 0 or more."""
     start, stop = block_range(block, n_blocks, len(rows))
     for a in range(start, stop):
@@ -65,7 +69,9 @@ def copy_value(source: np.ndarray | None, entry: int, out: np.ndarray, place: in
 
 
 @parallel
-def take_sparse(block: int, n_blocks: int, X: Sparse, rows: np.ndarray, renumber: np.ndarray, out: Sparse) -> None:
+def take_sparse(
+    block: int, n_blocks: int, X: Sparse, rows: np.ndarray, renumber: np.ndarray, out: Sparse
+) -> None:
     start, stop = block_range(block, n_blocks, len(rows))
     for a in range(start, stop):
         entry, place, end = uint64(X.starts[rows[a]]), uint64(out.starts[a]), uint64(out.starts[a + 1])
@@ -79,7 +85,13 @@ def take_sparse(block: int, n_blocks: int, X: Sparse, rows: np.ndarray, renumber
 
 @parallel
 def inspect_sparse(
-    block: int, n_blocks: int, values: np.ndarray, columns: np.ndarray, starts: np.ndarray, limit: float, found: np.ndarray
+    block: int,
+    n_blocks: int,
+    values: np.ndarray,
+    columns: np.ndarray,
+    starts: np.ndarray,
+    limit: float,
+    found: np.ndarray,
 ) -> None:
     """Find the largest column; count entries out of order, values that are not 1, and values beyond `limit`."""
     lo, hi = block_range(block, n_blocks, len(starts) - 1)

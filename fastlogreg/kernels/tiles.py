@@ -121,7 +121,9 @@ def sparse_dot(X: Sparse, start: int, stop: int, coef: np.ndarray) -> float:
     return total
 
 
-def dense_sums(X: Dense, lo: int, m: int, tile: np.ndarray, z: np.ndarray, out: np.ndarray, square: bool) -> None:
+def dense_sums(
+    X: Dense, lo: int, m: int, tile: np.ndarray, z: np.ndarray, out: np.ndarray, square: bool
+) -> None:
     """`out += z @ X`, or `z @ X²`, which leaves the tile squared."""
     if square:
         square_tile(tile)
@@ -138,7 +140,9 @@ def square_tile(tile: np.ndarray) -> None:
         flat[index] *= flat[index]
 
 
-def sparse_sums(X: Sparse, lo: int, m: int, tile: np.ndarray, z: np.ndarray, out: np.ndarray, square: bool) -> None:
+def sparse_sums(
+    X: Sparse, lo: int, m: int, tile: np.ndarray, z: np.ndarray, out: np.ndarray, square: bool
+) -> None:
     starts, n_outputs = X.starts[lo:], uint64(len(z))
     for t in range(m):
         if n_outputs == 1 and not square:

@@ -37,7 +37,10 @@ class ConjugateSteps:
         step = model.x - point.coef
         if not self.bounded:
             return Proposal(step, self.caution * model.decrease())
-        if model.decrease() <= allowed_gap and penalty_gap(self.penalty, point.coef, model.slope, point.at.loss) <= allowed_gap:
+        if (
+            model.decrease() <= allowed_gap
+            and penalty_gap(self.penalty, point.coef, model.slope, point.at.loss) <= allowed_gap
+        ):
             corrected, gap = duality_gap(self.penalty, point, step, model.slope)
             if gap <= allowed_gap:
                 return Proposal(corrected, gap)
@@ -56,7 +59,9 @@ class Model:
         x, slope = self.x if x is None else x, self.slope if slope is None else slope
         start, penalty = self.point, self.penalty
         change = inner(x - start.coef, (start.at.gradient + slope + penalty.l2 * (x + start.coef)) / 2)
-        return -change - (0 if penalty.is_smooth else float(((np.abs(x) - np.abs(start.coef)) @ penalty.l1).sum()))
+        return -change - (
+            0 if penalty.is_smooth else float(((np.abs(x) - np.abs(start.coef)) @ penalty.l1).sum())
+        )
 
     def product(self, direction: np.ndarray) -> np.ndarray:
         self.n_products += 1
@@ -64,11 +69,17 @@ class Model:
 
     def solved(self, x: np.ndarray, slope: np.ndarray) -> bool:
         """Whether going on could not help to prove the gap."""
-        return bool(self.allowed_gap) and penalty_gap(self.penalty, x, slope, self.point.at.loss) <= self.allowed_gap / 4
+        return (
+            bool(self.allowed_gap)
+            and penalty_gap(self.penalty, x, slope, self.point.at.loss) <= self.allowed_gap / 4
+        )
 
     def minimise(self) -> None:
         penalty = self.penalty
-        if self.solved(self.x, self.slope) and self.point.at.gradient[:, -1] @ self.point.at.gradient[:, -1] < 1e-3:
+        if (
+            self.solved(self.x, self.slope)
+            and self.point.at.gradient[:, -1] @ self.point.at.gradient[:, -1] < 1e-3
+        ):
             return
         preconditioner = Preconditioner(self.rows, penalty, self.point.at.curvature)
         goal = None

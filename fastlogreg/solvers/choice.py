@@ -21,7 +21,12 @@ SAMPLE_ITERATIONS = 25
 
 
 def solve(
-    rows: Rows, penalty: Penalty, start: np.ndarray | None, stop: Stop, progress: Progress, solver: str = "auto"
+    rows: Rows,
+    penalty: Penalty,
+    start: np.ndarray | None,
+    stop: Stop,
+    progress: Progress,
+    solver: str = "auto",
 ) -> Result:
     """Minimise the loss of `rows` plus `penalty`, from `start` if there is one."""
     if start is not None:

@@ -29,11 +29,16 @@ def penalty_gap(penalty: Penalty, coef: np.ndarray, slope: np.ndarray, loss: flo
     pull = np.maximum(np.abs(slope) - penalty.l1, 0) * -np.sign(slope)
     best = np.where(ridged, pull * inverse, np.where(limited | (pull == 0), 0, far_bound))
     best = np.where(limited & (penalty.l1 == 0), coef, np.clip(best, penalty.lower, penalty.upper))
-    gap = inner(slope + penalty.l2 * (coef + best) / 2, coef - best) + ((np.abs(coef) - np.abs(best)) @ penalty.l1).sum()
+    gap = (
+        inner(slope + penalty.l2 * (coef + best) / 2, coef - best)
+        + ((np.abs(coef) - np.abs(best)) @ penalty.l1).sum()
+    )
     return float(gap) + (1 - scale) * loss
 
 
-def duality_gap(penalty: Penalty, point: Point, step: np.ndarray, slope: np.ndarray) -> tuple[np.ndarray, float]:
+def duality_gap(
+    penalty: Penalty, point: Point, step: np.ndarray, slope: np.ndarray
+) -> tuple[np.ndarray, float]:
     """The corrected step and the gap at `point`, given the loss's slope after `step` in its quadratic model."""
     curvature, free = point.at.curvature, penalty.free_features
     # A coefficient that its bound holds back needs no correction.
@@ -41,7 +46,9 @@ def duality_gap(penalty: Penalty, point: Point, step: np.ndarray, slope: np.ndar
     pushed |= (point.coef[:, free] >= penalty.upper[free]) & (slope[:, free] < 0)
     loose = np.column_stack([~pushed, np.ones(len(step), bool)])
     columns = np.append(free, -1)
-    matrix = with_ridge(curvature.columns(free).matrix(), penalty.columns(free))[np.ix_(loose.ravel(), loose.ravel())]
+    matrix = with_ridge(curvature.columns(free).matrix(), penalty.columns(free))[
+        np.ix_(loose.ravel(), loose.ravel())
+    ]
     block, correction = np.zeros(loose.shape), np.zeros_like(step)
     block[loose] = solve_factored(cholesky(matrix), -slope[:, columns][loose])
     correction[:, columns] = block

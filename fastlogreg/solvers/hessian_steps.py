@@ -44,7 +44,9 @@ class HessianSteps:
         if self.n_terms == np.inf:
             return Proposal(*self.step(self.draw(point, np.inf), slope, point), exact=True)
 
-        stale = self.last is None or not self.update((point.coef - self.last[0]).ravel(), (slope - self.last[1]).ravel())
+        stale = self.last is None or not self.update(
+            (point.coef - self.last[0]).ravel(), (slope - self.last[1]).ravel()
+        )
         if self.last and not stale:
             step, gap = self.step(self.matrix, slope, point)
             stale = gap > max(POOR_PROGRESS * self.last[2], allowed_gap * self.n_terms / self.rows.n_terms)

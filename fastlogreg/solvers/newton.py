@@ -75,7 +75,9 @@ def minimise(
             if len(separated):
                 return Result(point.coef, Status.SEPARATED, stepper.method, separated)
         if gap <= allowed_gap and is_safe(rows, point, step):
-            return Result(penalty.clip(point.coef + step) if exact else point.coef, Status.CONVERGED, stepper.method)
+            return Result(
+                penalty.clip(point.coef + step) if exact else point.coef, Status.CONVERGED, stepper.method
+            )
         if iteration == stop.max_iter:
             break
         found = line_search(visit, penalty, point, step)
@@ -118,7 +120,9 @@ def line_search(
             break
         # Far too long a step meets a loss that grows linearly, where a parabola would shorten it too little.
         parabola = -promised * length / (2 * (rise - promised * length))
-        length *= min(max(parabola, 0.1), 0.5, start.objective / abs(rise or noise)) if np.isfinite(rise) else 1e-10
+        length *= (
+            min(max(parabola, 0.1), 0.5, start.objective / abs(rise or noise)) if np.isfinite(rise) else 1e-10
+        )
     else:
         return None
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from fastlogreg.data.rows import Curvature, Rows
 from fastlogreg.solvers.penalty import Penalty
-from fastlogreg.solvers.quadratic import LEAST_CURVATURE, cholesky, solve_factored
+from fastlogreg.solvers.quadratic import LEAST_CURVATURE
 
 # The block may cost this many passes to build and to factor.
 BLOCK_PASSES = 3
@@ -21,7 +21,9 @@ class Preconditioner:
         self.means = firsts / self.totals
         self.means[:, -1] = 0
         # The floor covers a constant column, whose variance is lost in cancellation.
-        self.diagonal = np.maximum(seconds - firsts * self.means, 1e-12 * seconds) + (penalty.l2 + LEAST_CURVATURE)
+        self.diagonal = np.maximum(seconds - firsts * self.means, 1e-12 * seconds) + (
+            penalty.l2 + LEAST_CURVATURE
+        )
         self.balanced = penalty.balanced
 
     def apply(self, residual: np.ndarray, face: np.ndarray | None) -> np.ndarray:

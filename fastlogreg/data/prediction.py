@@ -1,0 +1,33 @@
+"""Margins and probabilities of rows in memory."""
+
+from typing import Any
+
+import numpy as np
+
+from fastlogreg.data.dense import DenseMatrix
+from fastlogreg.data.matrix import NO_OFFSETS, read_only
+from fastlogreg.data.sparse import SparseMatrix
+from fastlogreg.kernels.link import MARGINS, SPARE_ROWS
+from fastlogreg.kernels.passes import predict_few
+
+# Up to this many rows, plain loops finish before tiles could be set up.
+FEW_ROWS = 16
+
+
+def predict_rows(
+    X: Any, coef: np.ndarray, intercept: np.ndarray, offsets: np.ndarray | None, kind: int, n_jobs: int | None
+) -> np.ndarray:
+    """As `Matrix.predict`, for a checked array or sparse matrix. Refuses bad values."""
+    offsets = NO_OFFSETS if offsets is None else read_only(offsets)
+    if not isinstance(X, np.ndarray):
+        matrix = SparseMatrix.from_scipy(X, n_jobs)
+        if len(coef) > 1 and not coef.flags.f_contiguous and matrix.n_entries < matrix.n_features:
+            used = np.unique(matrix.storage.columns[: matrix.n_entries]).astype(np.intp)
+            matrix, coef = matrix.take(None, used), coef[:, used]  # cheaper than reordering all of `coef`
+        return matrix.predict(coef, intercept, offsets, kind)
+    if len(X) <= FEW_ROWS and offsets is NO_OFFSETS:
+        out = np.empty((len(X), len(coef) if kind == MARGINS else max(2, len(coef))))
+        work = np.empty((SPARE_ROWS + len(coef), len(X)))
+        if predict_few(np.array(X, np.float64, order="C"), coef, intercept, kind, work, out):
+            return out
+    return DenseMatrix(X, n_jobs).predict(coef, intercept, offsets, kind)

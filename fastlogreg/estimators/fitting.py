@@ -1,0 +1,92 @@
+"""Running a solver for a model: coefficients in the user's terms, the progress bar, and warnings."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+from fastlogreg.compat import ConvergenceWarning
+from fastlogreg.data.rows import Rows
+from fastlogreg.estimators.settings import coefficient_names
+from fastlogreg.inputs.problem import Problem
+from fastlogreg.kernels.threads import serial_blas
+from fastlogreg.solvers.stopping import Progress, Result, Status
+
+# Below this many entries of X and coefficients, BLAS starts no threads, and limiting it would cost more.
+SMALL_FIT_ENTRIES, SMALL_FIT_COEFFICIENTS = 50_000, 64
+NAMES_SHOWN = 10
+
+
+def centred(rows: Rows, coef: np.ndarray, intercept: np.ndarray) -> np.ndarray:
+    """A user's coefficients as solvers take them."""
+    return np.column_stack([coef, (intercept + coef @ rows.centre) * rows.has_intercept])
+
+
+def uncentred(rows: Rows, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A solver's coefficients as `coef_` and `intercept_`."""
+    intercept = coef[:, -1] - coef[:, :-1] @ rows.centre
+    return coef[:, :-1].copy("K"), intercept if len(coef) == 1 else intercept - intercept.mean()
+
+
+@contextmanager
+def fitting(rows: Rows, verbose: int = 0) -> Iterator[Progress]:
+    """The surroundings of a solve: BLAS held to one thread, and a progress bar if `verbose`."""
+    with ExitStack() as stack:
+        if rows.n_entries > SMALL_FIT_ENTRIES or rows.n_coefficients > SMALL_FIT_COEFFICIENTS:
+            stack.enter_context(serial_blas())
+        progress = Progress(rows)
+        if verbose:
+            from tqdm import tqdm
+
+            bar = stack.enter_context(tqdm(desc="fastlogreg", unit=" iterations"))
+
+            def show(objective: float) -> None:
+                bar.set_postfix(
+                    objective=f"{objective:.10g}", passes=f"{progress.n_passes:.1f}", refresh=False
+                )
+                bar.update(len(progress.entries) > 1)
+
+            progress.on_iteration = show
+        yield progress
+
+
+def fitted_attributes(problem: Problem, result: Result, progress: Progress) -> dict[str, Any]:
+    coef, intercept = uncentred(problem.rows, result.coef)
+    attributes = {
+        "coef_": coef,
+        "intercept_": intercept,
+        "classes_": problem.classes,
+        "encoder_": problem.encoder,
+        "n_features_in_": problem.encoder.n_features_in_ if problem.encoder else problem.rows.n_features,
+        "needs_offset_": problem.has_offset,
+        "n_iter_": np.array([len(progress.entries) - 1], np.int32),
+        "converged_": result.status is Status.CONVERGED,
+        "solver_": result.method,
+        "n_passes_": progress.n_passes,
+        "history_": progress.history(),
+    }
+    if problem.encoder and hasattr(problem.encoder, "feature_names_in_"):
+        attributes["feature_names_in_"] = problem.encoder.feature_names_in_
+    return attributes
+
+
+def warn_unless_converged(problem: Problem, result: Result, max_iter: int) -> None:
+    if result.status is Status.CONVERGED:
+        return
+    if result.separated is not None:
+        names = coefficient_names(problem.encoder, problem.rows.n_features)[result.separated].tolist()
+        more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+        cause = (
+            f"there is no finite optimum, because of perfect separation of some rows' classes by the columns "
+            f"{names[:NAMES_SHOWN]}{more}. Add a penalty (a finite C), or drop or merge those columns."
+        )
+    elif result.status is Status.OUT_OF_ITERATIONS:
+        cause = f"it used all of max_iter={max_iter} iterations. Raise max_iter, or lower C."
+    else:
+        cause = (
+            "no step lowers the objective, yet round-off keeps the optimum from being confirmed. Columns may "
+            "be nearly collinear or hold extreme values: lower C, raise tol, or clean those columns."
+        )
+    warnings.warn(f"The fit failed to converge: {cause}", ConvergenceWarning, stacklevel=4)

@@ -1,0 +1,160 @@
+"""The main estimator."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from fastlogreg.estimators.classifier import LinearClassifier
+from fastlogreg.estimators.fitting import centred, fitted_attributes, fitting, warn_unless_converged
+from fastlogreg.estimators.settings import Settings, resolve_penalty
+from fastlogreg.inputs.encoder import Encoder
+from fastlogreg.inputs.problem import Problem, read_problem
+from fastlogreg.solvers.choice import solve
+
+
+class LogisticRegression(LinearClassifier):
+    """Binary or multinomial logistic regression that reaches the optimum, or warns.
+
+    It minimises the weighted sum of the rows' log-losses plus
+    ``(l1_ratio * |W|_1 + (1 - l1_ratio) / 2 * |W|^2) / C``. The intercept is never penalised.
+
+    Parameters
+    ----------
+    penalty : {"auto", "l1", "l2", "elasticnet", None}, default="auto"
+        "auto" follows `C` and `l1_ratio`; the others override them.
+    C : float, default=1.0
+        The inverse of the penalty's strength; `np.inf` means no penalty.
+    l1_ratio : float, default=0.0
+        From 0 for L2 to 1 for L1.
+    fit_intercept : bool, default=True
+    class_weight : dict or "balanced", default=None
+        Multiplies the rows' weights. "balanced" gives every class the same total weight.
+    solver : {"auto", "cd", "newton", "sgd"}, default="auto"
+        All reach the same optimum. scikit-learn's solver names mean "auto".
+    tol : float, default=1e-4
+        The objective ends within `tol / 100`, relative, of its optimum.
+    max_iter : int, default=100
+        The most Newton steps, or epochs of "sgd".
+    warm_start : bool, default=False
+        Start from the current `coef_` and `intercept_`, if they suit the data's classes and columns.
+    random_state : int or RandomState, default=None
+        Seeds the shuffles of "sgd". None is a fixed seed, so fits are repeatable.
+    verbose : int, default=0
+        Above 0, show a progress bar.
+    n_jobs : int, default=None
+        Threads. None and -1 mean every core that this process may use.
+    penalty_factor : array or dict, default=None
+        Multiplies each column's penalty; 0 leaves it free. A dict goes by column or coefficient name.
+    bounds : (lower, upper) or dict of such pairs, default=None
+        Limits on the coefficients: each side is None, a number, or one value for each column.
+    standardize : bool, default=False
+        Penalise as if numeric columns had unit variance. `coef_` stays in the data's units.
+    batch_size, learning_rate : "auto" or a number, default="auto"
+        For "sgd" and `partial_fit`.
+    encoder : Encoder, default=None
+        Changes how a data frame's columns are read.
+    dual, intercept_scaling
+        Accepted for scikit-learn's sake, without effect.
+
+    Attributes
+    ----------
+    coef_ : float64 array of shape (1, n_coefficients), or (n_classes, n_coefficients) with more than two
+    intercept_ : float64 array of shape (1,) or (n_classes,)
+    classes_, coef_names_, feature_names_in_, n_features_in_, n_iter_
+    encoder_ : Encoder or None
+        Learned, if X was a data frame.
+    needs_offset_ : bool
+        Whether the model was fitted with an offset.
+    converged_ : bool
+    solver_ : str
+        The solver that ran.
+    n_passes_ : float
+        Entries of X that were read, over the number that it has.
+    history_ : dict of arrays
+        "objective", "passes" and "seconds", at the start and after each iteration.
+    """
+
+    def __init__(
+        self,
+        penalty: str | None = "auto",
+        *,
+        C: float = 1.0,
+        l1_ratio: float | None = 0.0,
+        fit_intercept: bool = True,
+        class_weight: Any = None,
+        solver: str = "auto",
+        tol: float = 1e-4,
+        max_iter: int = 100,
+        warm_start: bool = False,
+        random_state: Any = None,
+        verbose: int = 0,
+        n_jobs: int | None = None,
+        penalty_factor: Any = None,
+        bounds: Any = None,
+        standardize: bool = False,
+        batch_size: int | str = "auto",
+        learning_rate: float | str = "auto",
+        encoder: Encoder | None = None,
+        dual: bool = False,
+        intercept_scaling: float = 1,
+    ) -> None:
+        self.penalty = penalty
+        self.C = C
+        self.l1_ratio = l1_ratio
+        self.fit_intercept = fit_intercept
+        self.class_weight = class_weight
+        self.solver = solver
+        self.tol = tol
+        self.max_iter = max_iter
+        self.warm_start = warm_start
+        self.random_state = random_state
+        self.verbose = verbose
+        self.n_jobs = n_jobs
+        self.penalty_factor = penalty_factor
+        self.bounds = bounds
+        self.standardize = standardize
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.encoder = encoder
+        self.dual = dual
+        self.intercept_scaling = intercept_scaling
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None, trials: Any = None
+    ) -> Self:
+        """Fit the model. If an input is refused, the model stays as it was.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or data frame of shape (n_samples, n_features)
+        y : array of shape (n_samples,)
+            Labels of any type, or counts of successes if `trials` is given.
+        sample_weight : array of shape (n_samples,), default=None
+        offset : array of shape (n_samples,), or (n_samples, n_classes) with more than two classes
+            Added to each row's score, with a coefficient fixed at 1.
+        trials : array of shape (n_samples,), default=None
+            The number of attempts behind each count in `y`.
+        """
+        settings = self._settings()
+        return self._fit(read_problem(X, y, settings.reading, sample_weight, offset, trials), settings)
+
+    def _settings(self) -> Settings:
+        return Settings.of(self, *resolve_penalty(self.penalty, self.C, self.l1_ratio))
+
+    def _fit(self, problem: Problem, settings: Settings) -> Self:
+        with fitting(problem.rows, self.verbose) as progress:
+            penalty, start = settings.penalty(problem), self._warm_start(problem)
+            result = solve(problem.rows, penalty, start, settings.stop, progress, settings.solver)
+            self._adopt(fitted_attributes(problem, result, progress))
+        warn_unless_converged(problem, result, self.max_iter)
+        return self
+
+    def _warm_start(self, problem: Problem) -> np.ndarray | None:
+        if not self.warm_start or not hasattr(self, "coef_"):
+            return None
+        (coef, intercept), rows = self._coefficients(), problem.rows
+        same_classes = np.array_equal(getattr(self, "classes_", problem.classes), problem.classes)
+        if not same_classes or coef.shape != (rows.n_outputs, rows.n_features):
+            return None
+        start = centred(rows, coef, intercept)
+        return start if np.isfinite(start).all() else None

@@ -1,0 +1,187 @@
+"""A model's parameters, checked, and turned into what the layers below take."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, Self
+
+import numpy as np
+
+from fastlogreg.inputs.encoder import Encoder
+from fastlogreg.inputs.problem import Problem, Reading
+from fastlogreg.solvers.penalty import Penalty
+from fastlogreg.solvers.stopping import Stop
+
+SOLVERS = ("auto", "cd", "newton", "sgd")
+SKLEARN_SOLVERS = (
+    "lbfgs",
+    "liblinear",
+    "newton-cg",
+    "newton-cholesky",
+    "sag",
+    "saga",
+    "newton-cd",
+    "newton-cd-gram",
+)
+PENALTIES = ("auto", "l1", "l2", "elasticnet", None)
+FLAGS = (bool, np.bool_)
+
+
+def require(holds: Any, name: str, value: Any, expected: str) -> None:
+    if not holds:
+        raise ValueError(f"The {name!r} parameter must be {expected}. Got {value!r} instead.")
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, float | int | Real)  # the concrete types are much quicker to test
+
+
+def is_whole(value: Any) -> bool:
+    return isinstance(value, int | Integral)
+
+
+def resolve_penalty(penalty: str | None, C: float, l1_ratio: float | None) -> tuple[float, float]:
+    """The `C` and `l1_ratio` that a `penalty` leaves in force."""
+    require(
+        isinstance(penalty, str | None) and penalty in PENALTIES, "penalty", penalty, f"one of {PENALTIES}"
+    )
+    require(is_number(C) and C > 0, "C", C, "a positive number, or np.inf for no penalty")
+    require(
+        l1_ratio is None or (is_number(l1_ratio) and 0 <= l1_ratio <= 1), "l1_ratio", l1_ratio, "from 0 to 1"
+    )
+    if penalty is None:
+        if C not in (1, np.inf):
+            warnings.warn("Setting penalty=None will ignore the C and l1_ratio parameters.", stacklevel=4)
+        return np.inf, 0.0
+    if penalty == "elasticnet" and l1_ratio is None:
+        raise ValueError("l1_ratio must be specified when penalty is elasticnet.")
+    ratio = {"l1": 1.0, "l2": 0.0}.get(penalty, l1_ratio or 0.0)
+    if l1_ratio and l1_ratio != ratio:
+        warnings.warn(
+            f"Inconsistent values: penalty={penalty} with l1_ratio={l1_ratio}. penalty is used.", stacklevel=4
+        )
+    return float(C), float(ratio)
+
+
+@dataclass(frozen=True)
+class Settings:
+    C: float
+    l1_ratio: float
+    solver: str
+    stop: Stop
+    reading: Reading
+    penalty_factor: Any = None
+    bounds: Any = None
+    standardize: bool = False
+
+    @classmethod
+    def of(cls, model: Any, C: float, l1_ratio: float) -> Self:
+        """From the parameters that all models share."""
+        m = model
+        known = isinstance(m.solver, str) and (m.solver in SOLVERS or m.solver in SKLEARN_SOLVERS)
+        require(known, "solver", m.solver, f"one of {SOLVERS}")
+        require(is_number(m.tol) and 0 <= m.tol < np.inf, "tol", m.tol, "a number of at least 0")
+        require(
+            is_whole(m.max_iter) and m.max_iter >= 0, "max_iter", m.max_iter, "a whole number of at least 0"
+        )
+        require(
+            m.n_jobs is None or (is_whole(m.n_jobs) and m.n_jobs),
+            "n_jobs",
+            m.n_jobs,
+            "None or a whole number but 0",
+        )
+        require(isinstance(m.fit_intercept, FLAGS), "fit_intercept", m.fit_intercept, "True or False")
+        require(isinstance(m.standardize, FLAGS), "standardize", m.standardize, "True or False")
+        require(
+            m.encoder is None or isinstance(m.encoder, Encoder), "encoder", m.encoder, "an Encoder or None"
+        )
+        weights = m.class_weight
+        known = (
+            weights is None
+            or isinstance(weights, Mapping)
+            or (isinstance(weights, str) and weights == "balanced")
+        )
+        require(known, "class_weight", weights, "a dict, 'balanced' or None")
+        reading = Reading(weights, bool(m.fit_intercept), m.n_jobs, m.encoder, drop_reference=np.inf == C)
+        solver = m.solver if m.solver in SOLVERS else "auto"
+        stop = Stop(m.tol / 100, int(m.max_iter))
+        return cls(C, l1_ratio, solver, stop, reading, m.penalty_factor, m.bounds, bool(m.standardize))
+
+    def penalty(self, problem: Problem) -> Penalty:
+        strength: Any = 1 / self.C
+        if self.penalty_factor is not None:
+            factors = per_coefficient(self.penalty_factor, problem, "penalty_factor", 1.0)
+            valid = (np.isfinite(factors) & (factors >= 0)).all()
+            require(valid, "penalty_factor", self.penalty_factor, "finite and not negative")
+            strength = strength * factors
+        scale: Any = 1.0
+        if self.standardize:
+            scale = np.sqrt(problem.rows.moments()[1])
+            scale[scale == 0] = 1
+            if problem.encoder:
+                scale[problem.encoder.is_level_] = 1
+        l1, l2 = strength * self.l1_ratio * scale, strength * (1 - self.l1_ratio) * scale**2
+        return Penalty.on_features(problem.rows.n_features, l1, l2, *self.limits(problem))
+
+    def limits(self, problem: Problem) -> tuple[Any, Any]:
+        bounds = self.bounds
+        if bounds is None:
+            return -np.inf, np.inf
+        pairs = bounds.values() if isinstance(bounds, Mapping) else [bounds]
+        paired = all(isinstance(pair, tuple | list | np.ndarray) and len(pair) == 2 for pair in pairs)
+        require(paired, "bounds", bounds, "a pair (lower, upper), or a dict of such pairs by column name")
+        sides = (
+            [{name: pair[i] for name, pair in bounds.items()} for i in (0, 1)]
+            if isinstance(bounds, Mapping)
+            else bounds
+        )
+        lower = per_coefficient(sides[0], problem, "bounds", -np.inf)
+        upper = per_coefficient(sides[1], problem, "bounds", np.inf)
+        if (empty := ~(lower <= upper) | (lower == np.inf) | (upper == -np.inf)).any():
+            j = empty.argmax()
+            name = coefficient_names(problem.encoder, len(lower))[j]
+            raise ValueError(
+                f"The bounds of {name!r} allow no value: they run from {lower[j]:g} to {upper[j]:g}."
+            )
+        return lower, upper
+
+
+def coefficient_names(encoder: Encoder | None, n_features: int) -> np.ndarray:
+    if encoder and hasattr(encoder, "feature_names_in_"):
+        return encoder.get_feature_names_out()
+    names = [f"x{j}" for j in range(encoder.n_features_in_ if encoder else n_features)]
+    return encoder.get_feature_names_out(names) if encoder else np.array(names, dtype=object)
+
+
+def per_coefficient(values: Any, problem: Problem, name: str, default: float) -> np.ndarray:
+    """From one number; one for each column or coefficient; or a dict by column, coefficient name or position."""
+    size, encoder = problem.rows.n_features, problem.encoder
+    source = encoder.source_ if encoder else np.arange(size)
+    n_columns = encoder.n_features_in_ if encoder else size
+    if hasattr(values, "items"):  # a pandas Series too, so that its labels count and not its order
+        spread = np.full(size, default)
+        columns = {column: j for j, column in enumerate(getattr(encoder, "feature_names_in_", ()))}
+        coefficients = {column: j for j, column in enumerate(coefficient_names(encoder, size))}
+        for key, value in sorted(
+            values.items(), key=lambda item: item[0] in coefficients
+        ):  # the narrower wins
+            if key in columns or (is_whole(key) and 0 <= key < n_columns):
+                where = slice(*np.searchsorted(source, np.array([0, 1]) + columns.get(key, key)))
+            elif key in coefficients:
+                where = coefficients[key]
+            else:
+                raise ValueError(
+                    f"{name} names {key!r}, which is not a column of X or a name in coef_names_."
+                )
+            spread[where] = default if value is None else value
+        return spread
+    array = np.asarray(values)
+    array = np.where(np.equal(array, None), default, array).astype(np.float64)  # type: ignore[call-overload]
+    if array.ndim == 0:
+        return np.full(size, array)
+    if array.shape not in ((n_columns,), (size,)):
+        raise ValueError(
+            f"{name} needs a value for each of the {n_columns} columns, but has shape {array.shape}."
+        )
+    return array[source] if len(array) == n_columns else array

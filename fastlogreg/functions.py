@@ -1,0 +1,107 @@
+"""The sigmoid, the log-loss and its gradient, for use outside a model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import overload
+
+from fastlogreg.data.memory import MemoryRows, make_target, matrix_of
+from fastlogreg.inputs.arrays import as_numbers, check_matrix, check_weights, per_row
+from fastlogreg.inputs.labels import as_labels
+from fastlogreg.kernels.elementwise import map_sigmoid
+from fastlogreg.kernels.special import log_sigmoid_of, sigmoid_of
+from fastlogreg.kernels.threads import block_count
+
+
+def sigmoid(z: Any) -> Any:
+    """1 / (1 + exp(-z)) in float64, to a few ulp, for a number or an array. Also callable from `@njit` code."""
+    return elementwise(z, False)
+
+
+def log_sigmoid(z: Any) -> Any:
+    """log(sigmoid(z)), finite for any finite z. Also callable from `@njit` code."""
+    return elementwise(z, True)
+
+
+def elementwise(z: Any, logarithm: bool) -> Any:
+    values = np.array(as_numbers(z, "z"), np.float64, order="C")
+    map_sigmoid(block_count(values.size, None), values.reshape(-1), logarithm)
+    return values[()]
+
+
+def allow_in_jitted_code(function: Callable[[Any], Any], of_number: Any) -> None:
+    def for_number(z: Any) -> Any:
+        return of_number(np.float64(z))
+
+    def for_array(z: Any) -> Any:
+        out = np.empty(z.shape)
+        for index, value in enumerate(z.flat):
+            out.flat[index] = of_number(np.float64(value))
+        return out
+
+    overload(function, strict=False)(lambda z: for_array if isinstance(z, types.Array) else for_number)
+
+
+allow_in_jitted_code(sigmoid, sigmoid_of)
+allow_in_jitted_code(log_sigmoid, log_sigmoid_of)
+
+
+def loss_and_gradient(
+    X: Any, y: Any, coef: Any, intercept: Any = 0.0, *, sample_weight: Any = None, n_jobs: int | None = None
+) -> tuple[float, np.ndarray, Any]:
+    """The weighted sum of the rows' log-losses, without a penalty, and its gradient, in one pass.
+
+    Parameters
+    ----------
+    X : array or sparse matrix of shape (n_samples, n_features)
+    y : array of shape (n_samples,)
+        With one row of coefficients, 0 and 1, -1 and +1, or shares of successes. With K rows, 0 to K - 1.
+    coef : array of shape (n_features,), (1, n_features) or (K, n_features)
+    intercept : float or array of shape (K,), default=0.0
+    sample_weight : array of shape (n_samples,), default=None
+    n_jobs : int, default=None
+
+    Returns
+    -------
+    loss : float
+    coef_gradient : array of the shape of `coef`
+    intercept_gradient : float if `coef` has one dimension, otherwise an array of shape (K,)
+    """
+    X, given = check_matrix(X), as_numbers(coef, "coef")
+    coef, labels = np.atleast_2d(given), per_row(as_labels(y), X.shape[0], "y")
+    if coef.shape[1:] != X.shape[1:]:
+        raise ValueError(f"X has {X.shape[1]} features, but coef has shape {given.shape}.")
+    intercepts = np.ravel(intercept) if np.size(intercept) > 1 else np.full(len(coef), np.ravel(intercept)[0])
+    if len(intercepts) != len(coef):
+        raise ValueError(f"coef has {len(coef)} row(s), but intercept has {len(intercepts)} values.")
+    if len(coef) == 2:  # a softmax of two classes is the sigmoid of their difference
+        loss, gradient, last = loss_and_gradient(
+            X,
+            labels,
+            coef[1] - coef[0],
+            intercepts[1] - intercepts[0],
+            sample_weight=sample_weight,
+            n_jobs=n_jobs,
+        )
+        return loss, np.array([-gradient, gradient]), np.array([-last, last])
+    n_classes = max(2, len(coef))
+    if n_classes == 2 and labels.min(initial=0) == -1 and (np.abs(labels) == 1).all():
+        labels = (labels + 1) / 2
+    wrong = (labels < 0) | (labels > n_classes - 1) | (n_classes > 2 and labels != np.floor(labels))
+    if wrong.any():
+        raise ValueError(
+            f"y must hold classes from 0 to {n_classes - 1}, but row {wrong.argmax()} has {labels[wrong][0]:g}."
+        )
+    target = make_target(labels, check_weights(sample_weight, X.shape[0]), None, n_classes)
+    rows = MemoryRows(matrix_of(X, n_jobs, has_intercept=True), target, n_classes)
+    at = rows.evaluate(np.column_stack([coef, intercepts]).astype(np.float64))
+    if not np.isfinite(at.loss):
+        rows.matrix.refuse_bad_values()
+        raise ValueError("The margins are not finite: check coef and intercept.")
+    return (
+        at.loss,
+        at.gradient[:, :-1].reshape(given.shape),
+        at.gradient[:, -1] if given.ndim > 1 else at.gradient[0, -1],
+    )

@@ -1,0 +1,14 @@
+"""The sigmoid over an array."""
+
+import numpy as np
+
+from fastlogreg.kernels.special import log_sigmoid_of, sigmoid_of
+from fastlogreg.kernels.threads import block_range, parallel
+
+
+@parallel
+def map_sigmoid(block: int, n_blocks: int, values: np.ndarray, logarithm: bool) -> None:
+    start, stop = block_range(block, n_blocks, len(values))
+    part = values[start:stop]
+    for i in range(len(part)):
+        part[i] = log_sigmoid_of(part[i]) if logarithm else sigmoid_of(part[i])
