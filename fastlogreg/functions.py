@@ -16,7 +16,7 @@ from fastlogreg.kernels.threads import block_count
 
 
 def sigmoid(z: Any) -> Any:
-    """1 / (1 + exp(-z)) in float64, to a few ulp, for a number or an array. Also callable from `@njit` code."""
+    """1 / (1 + exp(-z)) to a few ulp, for a number or an array. Also callable from `@njit` code."""
     return elementwise(z, False)
 
 
@@ -92,7 +92,7 @@ def loss_and_gradient(
     wrong = (labels < 0) | (labels > n_classes - 1) | (n_classes > 2 and labels != np.floor(labels))
     if wrong.any():
         raise ValueError(
-            f"y must hold classes from 0 to {n_classes - 1}, but row {wrong.argmax()} has {labels[wrong][0]:g}."
+            f"y must be from 0 to {n_classes - 1}, but row {wrong.argmax()} has {labels[wrong][0]:g}."
         )
     target = make_target(labels, check_weights(sample_weight, X.shape[0]), None, n_classes)
     rows = MemoryRows(matrix_of(X, n_jobs, has_intercept=True), target, n_classes)

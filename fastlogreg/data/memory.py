@@ -90,7 +90,7 @@ class MemoryRows(Rows):
         n_jobs: int | None,
         centre: np.ndarray | None = None,
     ) -> Self:
-        """From a checked array or sparse matrix, centred as suits it unless `centre` is given. Refuses bad values."""
+        """From a checked matrix, centred as suits it unless `centre` is given. Refuses bad values."""
         few = weighted_rows(target.weights, X.shape[0], MEDIAN_ROWS)
         choose_centre = centre is None and has_intercept and len(few)
         if isinstance(X, np.ndarray):

@@ -40,7 +40,7 @@ def check_structure(X: Any, n_jobs: int | None) -> tuple[bool, bool, bool]:
         entry = np.argmax(arrays[1] >= X.shape[1])
         line = np.searchsorted(starts, entry, "right") - 1
         raise ValueError(
-            f"The sparse matrix X has an index out of range: {X.indices[entry]} in compressed row or column {line}."
+            f"Sparse X has an index out of range: {X.indices[entry]} in compressed row or column {line}."
         )
     return not falls, not not_one, bool(beyond)
 
@@ -89,7 +89,10 @@ class SparseMatrix(Matrix):
         values = None if all_ones else np.ascontiguousarray(lines.data)
         starts = lines.indptr.astype(np.uint64)
         matrix = cls(
-            Sparse(values, unsigned(lines.indices), starts, *lines.shape, float(has_intercept)), n_jobs
+            Sparse(
+                values, unsigned(lines.indices), starts, lines.shape[0], lines.shape[1], float(has_intercept)
+            ),
+            n_jobs,
         )
         matrix = matrix if X.format == "csr" else matrix.transposed()
         if bad_values:

@@ -96,7 +96,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         """Replace all that an earlier fit learned."""
         for name in [name for name in vars(self) if name.endswith("_") and not name.startswith("_")]:
             delattr(self, name)
-        vars(self).update(attributes)
+        self.__dict__.update(attributes)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

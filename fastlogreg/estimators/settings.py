@@ -163,6 +163,7 @@ def per_coefficient(values: Any, problem: Problem, name: str, default: float) ->
         spread = np.full(size, default)
         columns = {column: j for j, column in enumerate(getattr(encoder, "feature_names_in_", ()))}
         coefficients = {column: j for j, column in enumerate(coefficient_names(encoder, size))}
+        where: slice | int
         for key, value in sorted(
             values.items(), key=lambda item: item[0] in coefficients
         ):  # the narrower wins
@@ -171,9 +172,7 @@ def per_coefficient(values: Any, problem: Problem, name: str, default: float) ->
             elif key in coefficients:
                 where = coefficients[key]
             else:
-                raise ValueError(
-                    f"{name} names {key!r}, which is not a column of X or a name in coef_names_."
-                )
+                raise ValueError(f"{name} names {key!r}, which is no column of X or coefficient.")
             spread[where] = default if value is None else value
         return spread
     array = np.asarray(values)

@@ -28,7 +28,7 @@ def as_numbers(values: Any, name: str) -> np.ndarray:
 
 
 def check_matrix(X: Any) -> Any:
-    """An array, or a CSR or CSC matrix, of a dtype that kernels read. Its values are checked as they are read."""
+    """An array, CSR or CSC of a dtype that kernels read. Its values are checked as they are read."""
     if sp.issparse(X):
         check_shape(X.shape)
         return check_sparse(X)
@@ -73,7 +73,8 @@ def check_sparse(X: Any) -> Any:
 def check_length(array: np.ndarray, n_rows: int, name: str) -> None:
     if len(array) != n_rows:
         raise ValueError(
-            f"Found input variables with inconsistent numbers of samples: X has {n_rows} rows, {name} has {len(array)}."
+            f"Found input variables with inconsistent numbers of samples: "
+            f"X has {n_rows} rows, {name} has {len(array)}."
         )
 
 

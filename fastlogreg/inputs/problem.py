@@ -105,7 +105,7 @@ def check_classes(classes: np.ndarray, totals: np.ndarray) -> None:
         raise ValueError("Sample weights are all zero: at least one weight must be a non-zero number.")
     if np.count_nonzero(totals) < 2:
         raise ValueError(
-            "A fit needs samples of at least 2 classes, but the rows that have weight contain only one class: "
+            "A fit needs samples of at least 2 classes, but the rows with weight contain only one class: "
             f"{classes.tolist()[totals.argmax()]!r}."
         )
     if not totals.sum() < 1e100:
@@ -117,8 +117,8 @@ def check_size(shape: tuple[int, int], n_classes: int) -> None:
         raise ValueError(f"X has 0 sample(s) (shape={shape}) while a minimum of 1 is required.")
     if n_classes > 2 and max(shape) * n_classes > LARGEST_TABLE:
         raise ValueError(
-            f"y has {n_classes:,} classes, too many for X of shape {shape}: rows × classes and features × classes "
-            f"may not exceed {LARGEST_TABLE:,}. Is y an identifier or a quantity?"
+            f"y has {n_classes:,} classes, too many for X of shape {shape}: "
+            f"rows or features × classes may not exceed {LARGEST_TABLE:,}. Is y an identifier or a quantity?"
         )
 
 

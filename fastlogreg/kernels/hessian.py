@@ -72,7 +72,7 @@ def outer_products(
     batches: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """A term is drawn with chance curvature × leverage / `threshold`. `out` is pairs × row ranges of matrices."""
+    """Draws a term with chance curvature × leverage / `threshold`. `out` is pairs × row ranges of sums."""
     rows, picked, batch = picks[block], pick_weights[block], batches[block]
     n_ranges, binary = out.shape[1], len(state) == 1
     for job in range(block, len(pairs) * n_ranges, n_blocks):

@@ -22,7 +22,7 @@ from numba.core.serialize import dumps
 
 # Reassociation lets sums vectorise; full fastmath would also delete the checks for NaN and infinity.
 # Without the runtime, kernels cannot allocate, and threads do not contend for reference counts.
-FLAGS = {
+FLAGS: dict[str, Any] = {
     "fastmath": {"reassoc", "contract"},
     "error_model": "numpy",
     "no_cfunc_wrapper": True,

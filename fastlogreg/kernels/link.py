@@ -64,7 +64,7 @@ def loss(
     spare: np.ndarray,
     state: np.ndarray,
 ) -> tuple[float, int]:
-    """Turn margins into residuals, and fill `state`. Returns the loss and a count of saturated probabilities."""
+    """Turn margins into residuals, and fill `state`. Returns the loss and how many are saturated."""
     raise NotImplementedError("only for use in kernels")
 
 

@@ -93,7 +93,7 @@ def inspect_sparse(
     limit: float,
     found: np.ndarray,
 ) -> None:
-    """Find the largest column; count entries out of order, values that are not 1, and values beyond `limit`."""
+    """Find the largest column; count entries out of order, values other than 1, and values past `limit`."""
     lo, hi = block_range(block, n_blocks, len(starts) - 1)
     indices, entries = columns[starts[lo] : starts[hi]], values[starts[lo] : starts[hi]]
     largest, falls, not_one, beyond = uint64(0), 0, 0, 0

@@ -122,7 +122,7 @@ class Emitter:
 
 @intrinsic
 def combine(typing: Any, out: Any, left: Any, right: Any, depth: Any, upper: Any) -> Any:
-    """`out += left[:, :depth] @ right[:depth]`, for `left` in any layout. `upper` may skip the lower triangle."""
+    """`out += left[:, :depth] @ right[:depth]`, for `left` in any layout. `upper` skips lower blocks."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         e = Emitter(context, builder, signature, values)

@@ -95,7 +95,7 @@ class Model:
                 goal = size * np.clip(np.sqrt(size / self.point.objective), TIGHTEST_FORCING, LOOSEST_FORCING)
             if size <= goal or (self.n_products and self.solved(self.x, self.slope)):
                 return
-            x, slope, best_gain, first = self.x.copy("K"), self.slope.copy("K"), 0.0, None
+            x, slope, best_gain = self.x.copy("K"), self.slope.copy("K"), 0.0
             while size > goal and self.n_products < MAX_PRODUCTS:
                 change = self.product(direction)
                 bend = change + penalty.l2 * direction
@@ -116,7 +116,7 @@ class Model:
                 preconditioned = preconditioner.apply(residual, face)
                 size, previous = inner(residual, preconditioned), size
                 direction = preconditioned + size / previous * direction
-            if face is None:
+            if lower is None or upper is None:
                 self.x, self.slope = x, slope
                 return
             if not self.project(x, slope, lower, upper):

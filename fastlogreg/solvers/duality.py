@@ -39,7 +39,7 @@ def penalty_gap(penalty: Penalty, coef: np.ndarray, slope: np.ndarray, loss: flo
 def duality_gap(
     penalty: Penalty, point: Point, step: np.ndarray, slope: np.ndarray
 ) -> tuple[np.ndarray, float]:
-    """The corrected step and the gap at `point`, given the loss's slope after `step` in its quadratic model."""
+    """The corrected step and the gap at `point`, given the quadratic model's slope after `step`."""
     curvature, free = point.at.curvature, penalty.free_features
     # A coefficient that its bound holds back needs no correction.
     pushed = (point.coef[:, free] <= penalty.lower[free]) & (slope[:, free] > 0)

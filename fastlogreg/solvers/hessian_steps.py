@@ -80,7 +80,7 @@ class HessianSteps:
         return with_ridge(point.at.curvature.matrix(n_terms, lower_bound), self.penalty)
 
     def step(self, matrix: np.ndarray, slope: np.ndarray, point: Point) -> tuple[np.ndarray, float]:
-        """The model's best step, and twice its decrease, which covers the curvature's change over a safe move."""
+        """The best step, and twice its decrease, which covers the curvature's change over a safe move."""
         if self.by_coordinates:
             step, decrease = coordinate_step(matrix, slope, point.coef, self.penalty)
             return step, 2 * decrease

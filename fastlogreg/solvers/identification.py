@@ -54,7 +54,7 @@ def separated_features(rows: Rows, curvature: Curvature, free: np.ndarray) -> np
 
     if size > HESSIAN_LIMIT:  # only single columns can be examined
         vanished = (curvature.unsaturated().moments()[1] == 0) & (everywhere().moments()[1] > 0)
-        return free[vanished.any(axis=0)[free]]
+        return free[vanished[:, free].any(axis=0)]
 
     present = np.ones(1, bool) if n_outputs == 1 else rows.class_totals > 0
     used = np.outer(present, np.append(np.ones(len(free), bool), rows.has_intercept))

@@ -1,4 +1,4 @@
-"""Proximal Newton's outer loop: propose a step, stop if the gap is proven small, otherwise search along it."""
+"""Proximal Newton's outer loop: propose a step, stop if the gap is proven small, or search along it."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol

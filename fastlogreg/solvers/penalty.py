@@ -9,7 +9,7 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class Penalty:
-    """Σⱼ l1ⱼ·|Wⱼ|₁ + l2ⱼ/2·|Wⱼ|², with lowerⱼ ≤ Wⱼ ≤ upperⱼ. Each array has an entry for the intercept, last."""
+    """Σⱼ l1ⱼ·|Wⱼ|₁ + l2ⱼ/2·|Wⱼ|², with lowerⱼ ≤ Wⱼ ≤ upperⱼ. The arrays end with the intercept."""
 
     l1: np.ndarray
     l2: np.ndarray

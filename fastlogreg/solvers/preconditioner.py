@@ -1,4 +1,4 @@
-"""An approximate inverse Hessian: a Gram block for the heaviest columns, and a centred diagonal for the rest."""
+"""An approximate inverse Hessian: a Gram block for the heaviest columns, a centred diagonal for the rest."""
 
 import numpy as np
 

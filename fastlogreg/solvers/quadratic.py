@@ -32,7 +32,7 @@ def with_ridge(hessian: np.ndarray, penalty: Penalty) -> np.ndarray:
 
 
 def cholesky(matrix: np.ndarray) -> np.ndarray:
-    """The lower factor, in column order, with as little damping as will do. Its upper triangle is undefined."""
+    """The lower factor, in column order, damped as little as will do. Its upper triangle is undefined."""
     damping = LEAST_DAMPING
     while True:
         damped = matrix.copy()
