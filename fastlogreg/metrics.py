@@ -30,6 +30,8 @@ __all__ = [
 _MAX_CLASSES = 10_000
 # Temporaries of this many rows stay in cache.
 _BLOCK_ROWS = 2**15
+# Logarithms are the main cost, and a product of this many clipped probabilities cannot underflow.
+_FACTORS_PER_LOG = 16
 # Lets through probabilities that were rounded for a file.
 _ROW_SUM_SLACK = 1e-3
 
@@ -199,7 +201,10 @@ def log_loss(y_true: Any, y_prob: Any, *, sample_weight: Any = None, labels: Any
         else:
             chance = block.take(np.arange(0, block.size, block.shape[1]) + codes).astype(float, copy=False)
             worst_sum = max(worst_sum, np.abs(block @ np.ones(block.shape[1], block.dtype) - 1).max())
-        logs = np.log(chance.clip(epsilon, 1 - epsilon, out=chance), out=chance)
+        chance.clip(epsilon, 1 - epsilon, out=chance)
+        if truth.weights is None and len(chance) == _BLOCK_ROWS:
+            chance = chance.reshape(_FACTORS_PER_LOG, -1).prod(axis=0)
+        logs = np.log(chance, out=chance)
         total -= (logs if truth.weights is None else logs * truth.weights[rows]).sum()
     if worst_sum > _ROW_SUM_SLACK:
         warnings.warn(f"The rows of y_prob do not sum to 1: one is off by {worst_sum:.3g}.", stacklevel=2)

@@ -53,6 +53,7 @@ LIBRARIES = {
     "polars": pl.DataFrame,
     "polars-categorical": lambda data: pl.DataFrame(data).cast({pl.String: pl.Categorical}),
     "arrow": pa.table,
+    "arrow-batch": pa.record_batch,
     "arrow-dictionary": arrow_chunks,
     "arrow-from-polars": lambda data: pa.table(pl.DataFrame(data)),
 }
@@ -251,6 +252,14 @@ def test_float_block_is_neither_copied_nor_changed(dtype):
     encoder = Encoder(missing="indicator").fit(frame)
     array[0, 0] = np.nan
     assert encoder.transform(frame)[0, 0] == 1 and np.isnan(array[0, 0])
+
+
+def test_sparse_pandas_columns():
+    dummies = pd.get_dummies(pd.Series(list("aab")), sparse=True)
+    assert_array_equal(Encoder().fit_transform(dummies), [[1, 0], [1, 0], [0, 1]])
+    column = pd.arrays.SparseArray(np.zeros(10**6), fill_value=0)
+    with pytest.raises(ValueError, match="300 sparse columns"):
+        Encoder().fit(pd.DataFrame(dict.fromkeys(range(300), column)))
 
 
 def test_columns_without_names_are_positional():

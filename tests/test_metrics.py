@@ -72,13 +72,22 @@ def test_labels_of_any_type(classes, container):
     assert metrics.log_loss(y, p) == pytest.approx(-np.log([0.9, 0.5, 0.2, 0.7, 0.9]).mean())
 
 
+def test_log_loss_of_many_certain_mistakes_is_finite():
+    assert metrics.log_loss(np.ones(10**5), np.zeros(10**5)) == pytest.approx(52 * np.log(2))
+
+
 def test_classes_absent_from_one_side():
     assert_array_equal(metrics.confusion_matrix(["b", "c"], ["a", "c"]), [[0, 0, 0], [1, 0, 0], [0, 0, 1]])
     assert metrics.confusion_matrix(["a", "a"], ["a", "b"], labels=["b", "a"]).fn == 1
     assert metrics.confusion_matrix([1, 1], [0.2, 0.9]).tp == 1
+    assert metrics.confusion_matrix([0, 0], [0, 0]).tp == 0
     assert metrics.log_loss([1], [0.25]) == pytest.approx(np.log(4))
     assert metrics.log_loss(["a"], [[0.5, 0.25, 0.25]], labels=["c", "b", "a"]) == pytest.approx(np.log(4))
     assert metrics.report([0, 1], [0, 0]).precision.tolist() == [0.5, 0]
+
+
+def test_probabilities_stored_as_objects():
+    assert metrics.accuracy([0, 1], pd.Series([0.2, 0.9], dtype=object)) == 1
 
 
 def test_confusion_matrix_is_an_array():

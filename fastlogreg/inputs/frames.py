@@ -1,5 +1,6 @@
 """Reading the columns of pandas, Polars and Arrow tables, each by its library's fastest route."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from datetime import date, time, timedelta
@@ -14,6 +15,8 @@ import scipy.sparse as sp
 
 # Each row's index into a list of values. The list starts with None, for gaps, and may repeat a value.
 Factors = tuple[np.ndarray, list[Any]]
+# pandas' sparse columns are read as dense ones, up to 2 GB of them.
+_MAX_DENSIFIED_CELLS = 2**28
 
 
 class Kind(Enum):
@@ -32,7 +35,12 @@ def is_frame(X: Any) -> bool:
         return False
     from narwhals.dependencies import is_into_dataframe
 
-    return is_into_dataframe(X)
+    return is_into_dataframe(X) or _is_record_batch(X)
+
+
+def _is_record_batch(X: Any) -> bool:
+    """What Parquet readers yield. narwhals does not know it, but it is an Arrow table of one chunk."""
+    return isinstance(X, getattr(sys.modules.get("pyarrow"), "RecordBatch", ()))
 
 
 def read(X: Any) -> "Table":
@@ -45,6 +53,8 @@ def read(X: Any) -> "Table":
         return PandasTable(X)
     if dependencies.is_polars_dataframe(X):
         return PolarsTable(X)
+    if _is_record_batch(X):
+        return ArrowTable(sys.modules["pyarrow"].table(X))
     return ArrowTable(X if dependencies.is_pyarrow_table(X) else from_native(X, eager_only=True).to_arrow())
 
 
@@ -154,6 +164,12 @@ class PandasTable(Table):
         dtypes = {self._dtypes[j] for j in positions}
         if all(isinstance(dtype, np.dtype) and dtype.kind != "O" for dtype in dtypes):
             return frame.to_numpy(np.float32 if dtypes == {np.dtype(np.float32)} else np.float64)
+        n_sparse = sum(str(self._dtypes[j]).startswith("Sparse") for j in positions)
+        if n_sparse * self.n_rows > _MAX_DENSIFIED_CELLS:
+            raise ValueError(
+                f"X has {n_sparse:,} sparse columns of {self.n_rows:,} rows, too many to make dense. "
+                "Pass the columns that they were made from, or the matrix `X.sparse.to_coo()`."
+            )
         block = np.empty(frame.shape, order="F")
         for j, (_, column) in enumerate(frame.items()):
             block[:, j] = column.to_numpy(np.float64, na_value=np.nan)
@@ -172,8 +188,7 @@ class PandasTable(Table):
 class _TypedTable(Table):
     """A table whose schema says what every column holds."""
 
-    @cached_property
-    def _kinds(self) -> list[Kind]:
+    def kinds(self, positions: Sequence[int]) -> list[Kind]:
         import narwhals as nw
 
         def kind(dtype: Any, position: int) -> Kind:
@@ -187,10 +202,8 @@ class _TypedTable(Table):
                 return Kind.CATEGORY
             return _kind_of_objects(value for (value,) in self.rows([position]))
 
-        return [kind(dtype, j) for j, dtype in enumerate(nw.from_native(self.native).schema.dtypes())]
-
-    def kinds(self, positions: Sequence[int]) -> list[Kind]:
-        return [self._kinds[j] for j in positions]
+        dtypes = nw.from_native(self.native).schema.dtypes()
+        return [kind(dtypes[j], j) for j in positions]
 
 
 class PolarsTable(_TypedTable):

@@ -1,6 +1,7 @@
 """True labels, predictions and weights, checked and matched to one list of classes, for the metrics."""
 
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -55,8 +56,8 @@ def match_scores(truth: Truth, scores: Any, labels: Any, name: str) -> tuple[Tru
     n_classes = 2 if scores.ndim == 1 else scores.shape[1]
     if labels is not None:
         truth = truth.among(_as_classes(labels))
-    elif n_classes == 2 and truth.classes.tolist() in ([0], [1]):
-        truth = truth.among(np.array([0, 1], truth.classes.dtype))
+    elif n_classes == 2:
+        truth = truth.among(_completed(truth.classes))
     if len(truth.classes) != n_classes:
         raise ValueError(
             f"{name} scores {n_classes} classes, but {'y_true' if labels is None else 'labels'} has "
@@ -95,12 +96,14 @@ def match_labels(truth: Truth, y_pred: Any, threshold: float | None, labels: Any
             f"y_true has labels such as {truth.classes.tolist()[0]!r}, but y_pred such as "
             f"{classes.tolist()[0]!r}. If y_pred holds probabilities, pass `threshold`."
         )
-    shared = np.union1d(truth.classes, classes) if labels is None else _as_classes(labels)
+    shared = _completed(np.union1d(truth.classes, classes)) if labels is None else _as_classes(labels)
     return truth.among(shared), _recode(classes, codes, shared, "y_pred")
 
 
 def _are_probabilities(predicted: np.ndarray, classes: np.ndarray) -> bool:
     def fractional(values: np.ndarray) -> bool:
+        if values.dtype == object and values.size and isinstance(values.flat[0], Real):
+            values = np.array(values.tolist())
         return values.dtype.kind == "f" and bool((values != np.floor(values)).any())
 
     if predicted.ndim == 2 and predicted.shape[1] > 1:
@@ -121,6 +124,11 @@ def _decide(probabilities: np.ndarray, threshold: float | None) -> np.ndarray:
             return (probabilities[:, 1] > probabilities[:, 0]).view(np.uint8)
         probabilities = probabilities[:, 1]
     return (probabilities >= (DEFAULT_THRESHOLD if threshold is None else threshold)).view(np.uint8)
+
+
+def _completed(classes: np.ndarray) -> np.ndarray:
+    """A sample of 0/1 labels that holds only one of them still has two classes."""
+    return np.array([0, 1], classes.dtype) if classes.tolist() in ([0], [1]) else classes
 
 
 def _as_classes(labels: Any) -> np.ndarray:
