@@ -127,9 +127,9 @@ def test_printing():
         (["a", "a"], [0.1, 0.2], {}, "labels=model.classes_"),
         ([0, 1], [0.1, 0.2], {"labels": [0, 2]}, "y_true has 1, which"),
         ([0, 1], [0.1, 0.2], {"labels": [0, 0]}, "distinct"),
-        ([0, 1], [0.1, 0.2], {"sample_weight": [1, -1]}, "row 1 is -1"),
-        ([0, 1], [0.1, 0.2], {"sample_weight": [0, 0]}, "all are zero"),
-        ([0, 1], [0.1, 0.2], {"sample_weight": [1]}, "sample_weight has shape"),
+        ([0, 1], [0.1, 0.2], {"sample_weight": [1, -1]}, "-1 at row 1"),
+        ([0, 1], [0.1, 0.2], {"sample_weight": [0, 0]}, "all zero"),
+        ([0, 1], [0.1, 0.2], {"sample_weight": [1]}, "sample_weight has 1"),
     ],
 )
 def test_bad_input(metric, y, p, options, message):

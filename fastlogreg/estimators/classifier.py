@@ -80,7 +80,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
                 "This model was fitted with an offset, so it needs one to predict: pass offset=."
             )
         encoder = getattr(self, "encoder_", None)
-        if encoder and (is_frame(X) or encoder.is_level_.any()):
+        if encoder and (is_frame(X) or encoder.missing == "indicator" or encoder.is_level_.any()):
             X, coef = encoder.margins(X, coef), np.eye(len(coef))
         else:
             X = check_matrix(X)

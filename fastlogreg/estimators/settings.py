@@ -103,7 +103,8 @@ class Settings:
             or (isinstance(weights, str) and weights == "balanced")
         )
         require(known, "class_weight", weights, "a dict, 'balanced' or None")
-        reading = Reading(weights, bool(m.fit_intercept), m.n_jobs, m.encoder, drop_reference=np.inf == C)
+        drop_reference = np.inf == C and bool(m.fit_intercept)  # only an intercept can stand in for it
+        reading = Reading(weights, bool(m.fit_intercept), m.n_jobs, m.encoder, drop_reference)
         solver = m.solver if m.solver in SOLVERS else "auto"
         stop = Stop(m.tol / 100, int(m.max_iter))
         return cls(C, l1_ratio, solver, stop, reading, m.penalty_factor, m.bounds, bool(m.standardize))

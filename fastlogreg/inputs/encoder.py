@@ -1,7 +1,6 @@
 """The Encoder: how a data frame's columns become a model's features."""
 
 import operator
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from functools import reduce
@@ -17,10 +16,11 @@ from fastlogreg.inputs.columns import Columns, Name, as_level, check_distinct, l
 from fastlogreg.inputs.features import Categorical, Numeric, learn_categorical
 from fastlogreg.inputs.frames import Table, read
 from fastlogreg.inputs.layout import Coded, Layout, Unseen, missing_number
+from fastlogreg.inputs.notices import warn
 from fastlogreg.inputs.tally import Levels, Tally, tally_columns
 
-# Up to this many rows, a Python loop over the values beats the fixed cost of reading whole columns.
-FEW_ROWS = 32
+# Up to this many rows and numbers, a Python loop beats the fixed cost of reading whole columns.
+_FEW_ROWS, _FEW_NUMBERS = 32, 512
 _CHOICES = {"missing": ("error", "indicator"), "unknown": ("warn", "error", "ignore")}
 
 
@@ -133,7 +133,7 @@ class Encoder(TransformerMixin, BaseEstimator):
         if coef.shape[1:] != (layout.width,):
             raise ValueError(f"Expected {layout.width} coefficients per class, got shape {coef.shape}.")
         table, positions = self._match(frame)
-        if 0 < table.n_rows <= FEW_ROWS:
+        if 0 < table.n_rows <= _FEW_ROWS and table.n_rows * len(layout.numeric) <= _FEW_NUMBERS:
             unseen: Unseen = {}
             margins = [layout.row_margins(row, coef, unseen) for row in table.rows(positions)]
             if all(row is not None for row in margins):
@@ -208,10 +208,9 @@ class Encoder(TransformerMixin, BaseEstimator):
             if isinstance(seen, Levels):
                 features.append(learn_categorical(name, seen, min_rows, references, drop_reference))
                 if name not in declared and (suspicion := seen.suspicion()):
-                    warnings.warn(
+                    warn(
                         f"Column {name!r} holds {suspicion}, and each becomes a level. Convert or drop it, "
-                        f"or confirm this with `Encoder(categorical=[{name!r}])`.",
-                        stacklevel=4,
+                        f"or confirm this with `Encoder(categorical=[{name!r}])`."
                     )
             elif self.missing == "indicator":
                 features.append(
@@ -261,10 +260,9 @@ class Encoder(TransformerMixin, BaseEstimator):
             )
         if by_name or table.is_named:
             has, had = ("does not have valid", "with") if by_name else ("has", "without")
-            warnings.warn(
+            warn(
                 f"X {has} feature names, but Encoder was fitted {had} feature names. "
-                "Its columns are taken in order.",
-                stacklevel=4,
+                "Its columns are taken in order."
             )
         return table, in_order
 
@@ -284,4 +282,4 @@ class Encoder(TransformerMixin, BaseEstimator):
         )
         if self.unknown == "error":
             raise ValueError(f"X has levels not seen in training. {found}.")
-        warnings.warn(f"Levels not seen in training count as the average level. {found}.", stacklevel=4)
+        warn(f"Levels not seen in training count as the average level. {found}.")

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fastlogreg.inputs.arrays import check_weights
 from fastlogreg.inputs.columns import listing
 from fastlogreg.inputs.labels import code_type, encode_labels
 
@@ -30,15 +31,11 @@ def read_truth(y_true: Any, sample_weight: Any) -> Truth:
     classes, codes = encode_labels(y_true, "y_true")
     if not len(codes):
         raise ValueError("y_true is empty.")
-    if sample_weight is None:
-        return Truth(classes, codes, None)
-    weights = np.asarray(sample_weight, dtype=np.float64)
-    if weights.shape != codes.shape:
-        raise ValueError(f"y_true has {len(codes)} rows, but sample_weight has shape {weights.shape}.")
-    if not (weights.min() >= 0 and 0 < weights.max() < np.inf):
-        bad = ~(np.isfinite(weights) & (weights >= 0))
-        where = f"row {bad.argmax()} is {weights[bad.argmax()]}" if bad.any() else "all are zero"
-        raise ValueError(f"sample_weight must be finite, not negative and not all zero, but {where}.")
+    if np.ndim(sample_weight) and len(sample_weight) != len(codes):
+        raise ValueError(f"y_true has {len(codes)} rows, but sample_weight has {len(sample_weight)}.")
+    weights = check_weights(sample_weight, len(codes))
+    if weights is not None and not weights.max():
+        raise ValueError("Sample weights are all zero.")
     return Truth(classes, codes, weights)
 
 

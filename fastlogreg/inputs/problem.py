@@ -35,7 +35,7 @@ class Reading:
 class Problem:
     rows: Rows
     classes: np.ndarray
-    encoder: Encoder | None  # learned, if X is a data frame
+    encoder: Encoder | None  # learned, if X is a data frame or the model was given one
     has_offset: bool
 
 
@@ -126,7 +126,7 @@ def read_problem(
     X: Any, y: Any, reading: Reading, sample_weight: Any = None, offset: Any = None, trials: Any = None
 ) -> Problem:
     outcomes, encoder = read_outcomes(y, sample_weight, trials), None
-    if is_frame(X):
+    if is_frame(X) or (reading.encoder is not None and isinstance(X, np.ndarray | list)):
         check_length(outcomes.labels, len(X), "y")
         encoder = reading.new_encoder()
         X = encoder.learn_transform(X, outcomes.weights, reading.drop_reference)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fastlogreg.inputs.arrays import check_weights
 from fastlogreg.inputs.columns import Columns, Level, Name, listing
 
 # Fewer rows than this are too few to call a column an identifier.
@@ -93,15 +94,10 @@ def tally_columns(columns: Columns, names: list[Name], weights: Any, want_means:
     """Tally columns that have been read."""
     n_rows = len(columns.numbers)
     kept: slice | np.ndarray = slice(None)
-    if weights is not None:
-        weights = np.asarray(weights, dtype=np.float64)
-        if weights.shape != (n_rows,):
-            raise ValueError(f"X has {n_rows} rows, but the weights have shape {weights.shape}.")
-        if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
-            raise ValueError(f"Weights must be finite and not negative; see row {bad.argmax()}.")
-        if not weights.all():
-            kept = np.flatnonzero(weights)
-            n_rows = len(kept)
+    weights = check_weights(weights, n_rows)
+    if weights is not None and not weights.all():
+        kept = np.flatnonzero(weights)
+        n_rows = len(kept)
     found: dict[Name, Numbers | Levels] = {}
     found.update(zip(columns.numeric, _tally_numbers(columns, weights, want_means), strict=True))
     for name, (codes, levels) in columns.factors.items():
