@@ -81,7 +81,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
             )
         encoder = getattr(self, "encoder_", None)
         if encoder and (is_frame(X) or encoder.missing == "indicator" or encoder.is_level_.any()):
-            X, coef = encoder.margins(X, coef), np.eye(len(coef))
+            X, coef = encoder.transform_for_scoring(X, coef)
         else:
             X = check_matrix(X)
             if X.shape[1] != coef.shape[1]:

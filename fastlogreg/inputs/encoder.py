@@ -128,7 +128,12 @@ class Encoder(TransformerMixin, BaseEstimator):
         return self._fitted_layout().matrix(self._code(*self._match(frame)))
 
     def margins(self, frame: Any, coef: np.ndarray) -> np.ndarray:
-        """The encoded rows times `coef.T` (rows × len(coef)), without building the matrix."""
+        """The encoded rows times `coef.T` (rows × len(coef)), without building a one-hot matrix."""
+        matrix, coef = self.transform_for_scoring(frame, coef)
+        return matrix @ coef.T
+
+    def transform_for_scoring(self, frame: Any, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The cheapest dense matrix and coefficients whose product is `margins`."""
         layout = self._fitted_layout()
         if coef.shape[1:] != (layout.width,):
             raise ValueError(f"Expected {layout.width} coefficients per class, got shape {coef.shape}.")
@@ -138,8 +143,11 @@ class Encoder(TransformerMixin, BaseEstimator):
             margins = [layout.row_margins(row, coef, unseen) for row in table.rows(positions)]
             if all(row is not None for row in margins):
                 self._report(unseen)
-                return np.array(margins)
-        return layout.margins(self._code(table, positions), coef)
+                return np.array(margins), np.eye(len(coef))
+        coded = self._code(table, positions)
+        if layout.is_plain:
+            return coded.numbers, coef
+        return layout.margins(coded, coef), np.eye(len(coef))
 
     def to_state(self) -> dict[str, Any]:
         """The parameters and whatever has been learned, as plain values that JSON can hold."""

@@ -49,6 +49,7 @@ class Layout:
         self.categorical = [(f, start) for f, start in placed if isinstance(f, Categorical)]
         self.number_outputs = np.array([start for _, start in self.numeric], dtype=np.intp)
         self.cells_per_row = sum(f.width if isinstance(f, Numeric) else min(f.width, 1) for f in features)
+        self.is_plain = self.width == len(self.numeric)  # no levels and no flags
         self.is_dense = self.width <= max(_DENSE_WIDTH, 2 * self.cells_per_row)
 
     def code(self, columns: Columns) -> Coded:
@@ -74,7 +75,7 @@ class Layout:
 
     def matrix(self, coded: Coded) -> np.ndarray | sp.csr_array:
         """The encoded rows; whether dense or sparse depends on the layout alone."""
-        if self.width == len(self.numeric):
+        if self.is_plain:
             return coded.numbers
         matrix = self._dense(coded) if self.is_dense else self._sparse(coded)
         averaged = [
