@@ -95,9 +95,9 @@ def fit(make: Callable[[float, int], Table], scale: float, seed: int) -> Contest
         Entrant("scikit-learn", f"OneHotEncoder, {solver}", partial(pipeline, solver), digits)
         for solver, digits in (("newton-cg", 6), ("newton-cholesky", 4))
     )
-    peers = [Entrant("glum", "", glum, 4), cholesky, cg]
+    peers = [cg, Entrant("glum", "", glum, 4), cholesky]
     if table[0].select_dtypes("category").nunique().sum() > 5000:  # too many for a Hessian to be quick
-        peers = [cg, peers[0]]
+        peers.remove(cholesky)
     exact = Entrant(OURS, "exact", partial(ours, tol=fits.EXACT_TOL))
     return Contest(describe(table[0]), table, Entrant(OURS, "", ours), peers, objective, exact, required=3)
 
