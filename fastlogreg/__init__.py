@@ -2,7 +2,9 @@
 
 from fastlogreg import metrics, plot
 from fastlogreg.compat import ConvergenceWarning, NotFittedError
+from fastlogreg.estimators.cross_validation import LogisticRegressionCV
 from fastlogreg.estimators.logistic import LogisticRegression
+from fastlogreg.estimators.path import regularization_path
 from fastlogreg.functions import log_sigmoid, loss_and_gradient, sigmoid
 from fastlogreg.inputs.encoder import Encoder
 
@@ -10,10 +12,12 @@ __all__ = [
     "ConvergenceWarning",
     "Encoder",
     "LogisticRegression",
+    "LogisticRegressionCV",
     "NotFittedError",
     "log_sigmoid",
     "loss_and_gradient",
     "metrics",
     "plot",
+    "regularization_path",
     "sigmoid",
 ]

@@ -1,6 +1,5 @@
 """Running a solver for a model: coefficients in the user's terms, the progress bar, and warnings."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 from fastlogreg.compat import ConvergenceWarning
 from fastlogreg.data.rows import Rows
 from fastlogreg.estimators.settings import coefficient_names
+from fastlogreg.inputs.notices import warn
 from fastlogreg.inputs.problem import Problem
 from fastlogreg.kernels.threads import serial_blas
 from fastlogreg.solvers.stopping import Progress, Result, Status
@@ -72,7 +72,7 @@ def fitted_attributes(problem: Problem, result: Result, progress: Progress) -> d
     return attributes
 
 
-def warn_unless_converged(problem: Problem, result: Result, max_iter: int) -> None:
+def warn_unless_converged(problem: Problem, result: Result, max_iter: int, where: str = "") -> None:
     if result.status is Status.CONVERGED:
         return
     if result.separated is not None:
@@ -89,4 +89,4 @@ def warn_unless_converged(problem: Problem, result: Result, max_iter: int) -> No
             "no step lowers the objective, yet round-off keeps the optimum from being confirmed. Columns may "
             "be nearly collinear or hold extreme values: lower C, raise tol, or clean those columns."
         )
-    warnings.warn(f"The fit failed to converge: {cause}", ConvergenceWarning, stacklevel=4)
+    warn(f"The fit failed to converge{where}: {cause}", ConvergenceWarning)

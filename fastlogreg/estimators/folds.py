@@ -1,0 +1,120 @@
+"""Cross-validation's folds: which rows they hold, and the problem that each one poses."""
+
+from collections.abc import Iterator, Sized
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastlogreg.data.memory import MemoryRows
+from fastlogreg.estimators.settings import Settings, coefficient_names, is_whole, per_coefficient, require
+from fastlogreg.inputs.arrays import check_length, check_matrix
+from fastlogreg.inputs.encoder import Encoder
+from fastlogreg.inputs.problem import Outcomes, Problem
+
+USUAL_FOLDS = 5
+
+
+class Split(NamedTuple):
+    counts: np.ndarray  # how often each row is trained on
+    test: np.ndarray
+
+
+def splits(cv: Any, X: Any, outcomes: Outcomes, groups: Any) -> Iterator[Split]:
+    """From a number of folds, a splitter, or pairs of training and test rows."""
+    classes, labels, weights = outcomes
+    n_rows = len(labels)
+    strata = (labels > labels.mean()).view(np.uint8) if labels.dtype.kind == "f" else labels
+    is_splitter = hasattr(cv, "split") and not isinstance(cv, str)
+    if groups is not None:
+        check_length(groups, n_rows, "groups")
+        require(
+            is_splitter, "cv", cv, "a splitter that takes groups, such as GroupKFold, if groups are given"
+        )
+    cv = USUAL_FOLDS if cv is None else cv
+    if is_whole(cv):
+        fold_of = stratified_folds(strata, weights, cv)
+        yield from (Split(fold_of != fold, np.flatnonzero(fold_of == fold)) for fold in range(cv))
+        return
+    expected = "a number of folds, a splitter, or pairs of training and test rows"
+    require(is_splitter or (np.iterable(cv) and not isinstance(cv, str)), "cv", cv, expected)
+    for fold, pair in enumerate(cv.split(X, classes[strata], groups) if is_splitter else cv):
+        require(isinstance(pair, Sized) and len(pair) == 2, "cv", pair, expected)
+        train, test = (row_numbers(rows, n_rows, fold) for rows in pair)
+        test = test if weights is None else test[weights[test] > 0]
+        if not len(test) or not (len(train) if weights is None else weights[train].any()):
+            raise ValueError(f"Fold {fold} of cv has no training rows, or no test rows, with any weight.")
+        yield Split(np.bincount(train, minlength=n_rows), test)
+
+
+def row_numbers(given: Any, n_rows: int, fold: int) -> np.ndarray:
+    rows = np.asarray(given)
+    if rows.dtype == bool and rows.shape == (n_rows,):
+        return np.flatnonzero(rows)
+    numbers = rows.ndim == 1 and rows.dtype.kind in "iu"
+    if rows.size and not (numbers and 0 <= rows.min() <= rows.max() < n_rows):
+        raise ValueError(
+            f"Fold {fold} of cv must hold row numbers from 0 to {n_rows - 1}, or a mask of rows."
+        )
+    return rows.astype(np.intp, copy=False)
+
+
+def stratified_folds(strata: np.ndarray, weights: np.ndarray | None, n_folds: int) -> np.ndarray:
+    """Each row's fold, as scikit-learn's unshuffled StratifiedKFold has it; -1 for a row without weight."""
+    used = np.arange(len(strata)) if weights is None else np.flatnonzero(weights)
+    expected = f"at least 2 folds, and no more than there are rows with weight (n_samples={len(used)})"
+    require(2 <= n_folds <= len(used), "cv", n_folds, expected)
+    ordered = used[np.argsort(strata[used], kind="stable")]
+    members = np.split(ordered, np.flatnonzero(np.diff(strata[ordered])) + 1)
+    fold_of, dealt = np.full(len(strata), -1, np.int32), 0
+    for rows in sorted(members, key=lambda rows: rows[0]):
+        # Dealing rows out like cards gives each fold's share; the fold then takes consecutive ones.
+        sizes = len(rows) // n_folds + ((np.arange(n_folds) - dealt) % n_folds < len(rows) % n_folds)
+        fold_of[rows] = np.repeat(np.arange(n_folds), sizes)
+        dealt += len(rows)
+    return fold_of
+
+
+class Fold(NamedTuple):
+    problem: Problem
+    settings: Settings
+    own: np.ndarray | slice  # the fold's features that the whole problem has too
+    shared: np.ndarray | slice  # and their positions there
+
+
+def training_fold(
+    X: Any,
+    whole: Problem,
+    rows: MemoryRows,
+    settings: Settings,
+    counts: np.ndarray,
+    weights: np.ndarray | None,
+) -> Fold:
+    """`rows` are the whole problem's. `weights` are the user's, without class weights."""
+    rows = rows.reweighted(counts * rows.target.weights if len(rows.target.weights) else counts)
+    learned = whole.encoder
+    if not learned or not (learned.is_level_.any() or learned.missing == "indicator"):
+        return Fold(replace(whole, rows=rows), settings, slice(None), slice(None))
+
+    # The whole table has already drawn any warnings, and unseen levels are to be expected in a fold.
+    categorical = [column["name"] for column in learned.to_state()["columns"] if "levels" in column]
+    encoder: Encoder = settings.reading.new_encoder().set_params(categorical=categorical, unknown="ignore")
+    matrix = encoder.learn_transform(
+        X, counts if weights is None else counts * weights, settings.reading.drop_reference
+    )
+    rows = MemoryRows.of(
+        check_matrix(matrix), rows.target, len(whole.classes), rows.has_intercept, settings.reading.n_jobs
+    )
+    rows.meter = whole.rows.meter
+
+    position = {name: j for j, name in enumerate(coefficient_names(learned, whole.rows.n_features))}
+    found = np.array([position.get(name, -1) for name in coefficient_names(encoder, rows.n_features)])
+    # A column that only the fold has, for its rare levels, is treated like the first of its kin.
+    like = np.where(found < 0, np.searchsorted(learned.source_, encoder.source_), found)
+    if settings.penalty_factor is not None:
+        factors = per_coefficient(settings.penalty_factor, whole, "penalty_factor", 1.0)
+        settings = replace(settings, penalty_factor=factors[like])
+    if settings.bounds is not None:
+        settings = replace(settings, bounds=[side[like] for side in settings.limits(whole)])
+    own = np.flatnonzero(found >= 0)
+    return Fold(replace(whole, rows=rows, encoder=encoder), settings, own, found[own])

@@ -1,0 +1,166 @@
+"""The regularization path."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from fastlogreg.estimators.fitting import fitting, uncentred, warn_unless_converged
+from fastlogreg.estimators.logistic import LogisticRegression
+from fastlogreg.estimators.settings import Settings, coefficient_names, is_whole, require, resolve_penalty
+from fastlogreg.inference.likelihood import saturated_loss
+from fastlogreg.inputs.problem import LARGEST_TABLE, Problem, read_problem
+from fastlogreg.solvers.path import follow_path, useful_range
+from fastlogreg.solvers.stopping import Status
+
+MOST_CS = 100_000
+
+
+@dataclass(frozen=True, eq=False)
+class RegularizationPath:
+    """The fits at each value of C.
+
+    Attributes
+    ----------
+    Cs : array of shape (n_Cs,)
+    coefs : array of shape (n_Cs, n_coefficients), sparse (CSR) if there is an L1 penalty
+        With more than two classes, a row holds each class's coefficients in turn.
+    intercepts : array of shape (n_Cs,), or (n_Cs, n_classes) with more than two classes
+    n_nonzero, deviance, converged : arrays of shape (n_Cs,)
+    coef_names, classes : arrays
+    n_passes : float
+        Entries of X that were read for the whole path, over the number that it has.
+    """
+
+    Cs: np.ndarray
+    coefs: Any
+    intercepts: np.ndarray
+    n_nonzero: np.ndarray
+    deviance: np.ndarray
+    converged: np.ndarray
+    coef_names: np.ndarray
+    classes: np.ndarray
+    n_passes: float
+
+
+def regularization_path(
+    X: Any,
+    y: Any,
+    l1_ratio: float = 1.0,
+    Cs: Any = 100,
+    *,
+    sample_weight: Any = None,
+    offset: Any = None,
+    trials: Any = None,
+    **params: Any,
+) -> RegularizationPath:
+    """Fit at many values of C, each as exactly as `LogisticRegression` does.
+
+    Parameters
+    ----------
+    X, y, sample_weight, offset, trials
+        As in `LogisticRegression.fit`.
+    l1_ratio : float, default=1.0
+        From 0 for L2 to 1 for L1.
+    Cs : int or array, default=100
+        The values of C, or how many to spread over the range that matters for this data. With an L1
+        penalty that range starts where the first coefficient enters.
+    **params
+        Other parameters of `LogisticRegression`, such as `standardize`, `bounds` or `tol`.
+    """
+    if clashing := sorted(params.keys() & {"C", "penalty", "warm_start"}):
+        raise ValueError(f"regularization_path takes no {clashing}: its penalty is set by Cs and l1_ratio.")
+    model, Cs = LogisticRegression(**params), check_Cs(Cs)
+    settings = path_settings(model, Cs, resolve_penalty("auto", 1.0, l1_ratio)[1])
+    problem = read_problem(X, y, settings.reading, sample_weight, offset, trials)
+    rows, sparse = problem.rows, settings.l1_ratio > 0
+    coefs: list[Any] = []
+    intercepts, losses, converged, failure = [], [], [], None
+    with fitting(rows) as progress:
+        Cs = grid(Cs, problem, settings, [settings.l1_ratio])
+        check_storage(0 if sparse else len(Cs) * rows.n_coefficients)
+        rising = np.argsort(Cs, kind="stable")
+        stages = follow_path(rows, settings.penalty(problem), Cs[rising], settings.stop, settings.solver)
+        for result, loss, _ in counted(stages, len(Cs), model.verbose):
+            coef, intercept = uncentred(rows, result.coef)
+            coefs.append(coef.ravel() if not sparse else nonzeros(coef.ravel()))
+            intercepts.append(intercept if len(intercept) > 1 else intercept[0])
+            losses.append(loss)
+            converged.append(result.status is Status.CONVERGED)
+            failure = failure if converged[-1] else result
+    if failure:
+        warn_unless_converged(problem, failure, model.max_iter, at_Cs(Cs[rising][~np.array(converged)]))
+    given = np.argsort(rising)
+    coefs = [coefs[i] for i in given]
+    table: Any = stacked(coefs, rows.n_outputs * rows.n_features) if sparse else np.array(coefs)
+    return RegularizationPath(
+        Cs,
+        table,
+        np.array(intercepts)[given],
+        np.diff(table.indptr) if sparse else np.count_nonzero(table, axis=1),
+        2 * (np.array(losses)[given] - saturated_loss(y, sample_weight, trials, model.class_weight)),
+        np.array(converged)[given],
+        coefficient_names(problem.encoder, rows.n_features),
+        problem.classes,
+        progress.n_passes,
+    )
+
+
+def nonzeros(coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    where = np.flatnonzero(coef != 0)
+    return coef[where], where
+
+
+def stacked(lines: list[tuple[np.ndarray, np.ndarray]], width: int) -> sp.csr_array:
+    values, columns = zip(*lines, strict=True)
+    starts = np.cumsum([0, *map(len, values)])
+    return sp.csr_array((np.concatenate(values), np.concatenate(columns), starts), (len(lines), width))
+
+
+def check_Cs(Cs: Any) -> int | np.ndarray:
+    expected = f"a count from 1 to {MOST_CS:,}, or a list of positive numbers"
+    if is_whole(Cs):
+        require(1 <= Cs <= MOST_CS, "Cs", Cs, expected)
+        return int(Cs)
+    values = np.asarray(Cs)
+    numbers = values.ndim == 1 and 1 <= values.size <= MOST_CS and values.dtype.kind in "iuf"
+    require(numbers and (values > 0).all(), "Cs", Cs, expected)
+    return values.astype(np.float64)
+
+
+def check_storage(n_numbers: int) -> None:
+    if n_numbers > LARGEST_TABLE:
+        raise ValueError(
+            f"The paths would hold {n_numbers:,} coefficients, and the limit is {LARGEST_TABLE:,}. "
+            "Use fewer values of C."
+        )
+
+
+def path_settings(model: Any, Cs: int | np.ndarray, l1_ratio: float) -> Settings:
+    """At C = 1, from which a path scales the penalty; but data is read as for the strongest penalty."""
+    return replace(Settings.of(model, float(np.min(Cs)), l1_ratio), C=1.0)
+
+
+def grid(
+    Cs: int | np.ndarray, problem: Problem, settings: Settings, l1_ratios: Iterable[float]
+) -> np.ndarray:
+    if not isinstance(Cs, int):
+        return Cs
+    units = (replace(settings, l1_ratio=ratio).penalty(problem) for ratio in l1_ratios)
+    ends = [useful_range(problem.rows, unit, settings.stop) for unit in units]
+    return np.geomspace(np.min(ends), np.max(ends), Cs)
+
+
+def counted(fits: Iterable[Any], total: int, verbose: int, title: str = "fastlogreg") -> Iterable[Any]:
+    if not verbose:
+        return fits
+    from tqdm import tqdm
+
+    return tqdm(fits, title, total, unit=" fits")
+
+
+def at_Cs(Cs: Sequence[float] | np.ndarray) -> str:
+    low, high = min(Cs), max(Cs)
+    return f" at C={low:.3g}" if low == high else f" at some values of C from {low:.3g} to {high:.3g}"

@@ -1,0 +1,154 @@
+"""Scores of a path's models on rows that they were not fitted to."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.special import expit, log_softmax, softmax
+
+from fastlogreg.compat import HAS_SKLEARN
+from fastlogreg.data.prediction import predict_rows
+from fastlogreg.estimators.logistic import LogisticRegression
+from fastlogreg.estimators.settings import require
+from fastlogreg.functions import log_sigmoid
+from fastlogreg.inputs.frames import is_frame
+from fastlogreg.inputs.problem import Outcomes, Problem
+from fastlogreg.kernels.link import MARGINS
+from fastlogreg.metrics import roc_auc
+
+# As in scikit-learn, so that a class missing from the training rows costs a finite amount.
+LEAST_LOG_PROBABILITY = np.log(np.finfo(np.float64).eps)
+# The most margins that are held at once, and the most entries of X that are copied at once.
+MARGINS_AT_ONCE, ENTRIES_AT_ONCE = 2**22, 2**19
+
+
+class HeldOut(NamedTuple):
+    rows: np.ndarray
+    codes: np.ndarray
+    weights: np.ndarray | None
+    offsets: np.ndarray | None  # rows × outputs
+
+    @classmethod
+    def of(cls, rows: np.ndarray, outcomes: Outcomes, offsets: np.ndarray) -> Self:
+        """A row of counts becomes two: its failures and its successes."""
+        codes, weights = outcomes.labels[rows], None if outcomes.weights is None else outcomes.weights[rows]
+        if codes.dtype.kind == "f":
+            weights = (np.array([1 - codes, codes]) * weights).ravel()
+            rows, codes = np.tile(rows, 2), np.repeat([0, 1], len(rows))
+        return cls(rows, codes, weights, offsets[:, rows].T if offsets.size else None)
+
+    def mean(self, values: np.ndarray) -> float:
+        return float(np.average(values, weights=self.weights))
+
+
+def neg_log_loss(margins: np.ndarray, truth: HeldOut) -> float:
+    if margins.shape[1] == 1:
+        logs = log_sigmoid(margins[:, 0] * (2.0 * truth.codes - 1))
+    else:
+        logs = log_softmax(margins, axis=1)[np.arange(len(margins)), truth.codes]
+    return truth.mean(np.maximum(logs, LEAST_LOG_PROBABILITY))
+
+
+def accuracy(margins: np.ndarray, truth: HeldOut) -> float:
+    return truth.mean((margins[:, 0] > 0 if margins.shape[1] == 1 else margins.argmax(axis=1)) == truth.codes)
+
+
+def neg_brier_score(margins: np.ndarray, truth: HeldOut) -> float:
+    if margins.shape[1] == 1:
+        return -truth.mean((expit(margins[:, 0]) - truth.codes) ** 2)
+    errors = softmax(margins, axis=1)
+    errors[np.arange(len(errors)), truth.codes] -= 1
+    return -truth.mean((errors**2).sum(axis=1))
+
+
+def area_under_roc(margins: np.ndarray, truth: HeldOut) -> float:
+    require(margins.shape[1] == 1, "scoring", "roc_auc", "'roc_auc_ovr' or the like with over two classes")
+    return roc_auc(truth.codes, margins[:, 0], sample_weight=truth.weights)
+
+
+FROM_MARGINS = {
+    "neg_log_loss": neg_log_loss,
+    "accuracy": accuracy,
+    "neg_brier_score": neg_brier_score,
+    "roc_auc": area_under_roc,
+}
+
+
+def scorer_of(scoring: Any) -> str | Callable[..., float]:
+    """A name in `FROM_MARGINS`, or a function of a model, X and y."""
+    if callable(scoring) or (isinstance(scoring, str) and scoring in FROM_MARGINS):
+        return scoring
+    expected = f"a function or one of {list(FROM_MARGINS)}; other names need scikit-learn"
+    require(isinstance(scoring, str) and HAS_SKLEARN, "scoring", scoring, expected)
+    from sklearn.metrics import get_scorer
+
+    return get_scorer(scoring)
+
+
+def take_rows(X: Any, rows: np.ndarray) -> Any:
+    if is_frame(X):
+        return X.take(rows) if hasattr(X, "take") else X[rows]
+    return X.tocsr()[rows] if sp.issparse(X) else np.asarray(X)[rows]
+
+
+class HeldOutModel(LogisticRegression):
+    """What a scorer is handed. Scorers know nothing of offsets, so it brings those of the rows along."""
+
+    offset_: np.ndarray | None
+
+    def _predict(self, X: Any, offset: Any, kind: int) -> np.ndarray:
+        return super()._predict(X, self.offset_ if offset is None else offset, kind)
+
+
+def call_scorer(scorer: Callable[..., float], X: Any, y: Any, weights: Any, **fitted: Any) -> float:
+    model = HeldOutModel()
+    model._adopt(fitted)
+    return float(scorer(model, X, y) if weights is None else scorer(model, X, y, sample_weight=weights))
+
+
+def score_path(
+    scorer: str | Callable[..., float],
+    X: Any,
+    fold: Problem,
+    truth: HeldOut,
+    coefs: np.ndarray,
+    intercepts: np.ndarray,
+) -> list[float]:
+    """The score of each model in `coefs`, which is models × outputs × features."""
+    if isinstance(scorer, str):
+        return [FROM_MARGINS[scorer](m, truth) for m in path_margins(X, fold, truth, coefs, intercepts)]
+    X, y = take_rows(X, truth.rows), fold.classes[truth.codes]
+    offsets = truth.offsets[:, 0] if truth.offsets is not None and coefs.shape[1] == 1 else truth.offsets
+    shared = {"classes_": fold.classes, "encoder_": fold.encoder, "offset_": offsets}
+    return [
+        call_scorer(scorer, X, y, truth.weights, coef_=coef, intercept_=intercept, **shared)
+        for coef, intercept in zip(coefs, intercepts, strict=True)
+    ]
+
+
+def path_margins(
+    X: Any, fold: Problem, truth: HeldOut, coefs: np.ndarray, intercepts: np.ndarray
+) -> Iterator[np.ndarray]:
+    """Each model's rows × outputs. One read of the rows serves many models, a block at a time."""
+    rows: Any = fold.rows
+    n_outputs, n_jobs = coefs.shape[1], rows.matrix.n_jobs
+    n_models = max(1, MARGINS_AT_ONCE // (max(len(truth.rows), rows.n_features) * n_outputs))
+    for first in range(0, len(coefs), n_models):
+        coef = coefs[first : first + n_models].reshape(-1, rows.n_features)
+        intercept = intercepts[first : first + n_models].ravel()
+        if fold.encoder and fold.encoder.is_level_.any():  # only the encoder can score an unseen level
+            matrix, coef = fold.encoder.transform_for_scoring(take_rows(X, truth.rows), coef)
+            margins = predict_rows(matrix, coef, intercept, None, MARGINS, n_jobs)
+        else:
+            entries = rows.n_entries * len(truth.rows) // rows.matrix.n_rows
+            blocks = np.array_split(
+                truth.rows, min(1 + entries // max(ENTRIES_AT_ONCE, coef.size), len(truth.rows))
+            )
+            padded = np.column_stack([coef, np.zeros(len(coef))])
+            intercept = intercept + coef @ rows.centre
+            margins = np.vstack(
+                [rows.matrix.take(block, None).predict(padded, intercept) for block in blocks]
+            )
+        for own in np.hsplit(margins, margins.shape[1] // n_outputs):
+            yield own if truth.offsets is None else own + truth.offsets

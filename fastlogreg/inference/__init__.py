@@ -1,0 +1,1 @@
+"""Standard errors, tests and measures of fit for an unpenalised model."""

@@ -1,0 +1,25 @@
+"""The terms of a binomial likelihood that do not depend on the coefficients."""
+
+from typing import Any
+
+import numpy as np
+from scipy.special import entr, gammaln
+
+from fastlogreg.inputs.problem import read_outcomes, weighted_outcomes
+
+
+def saturated_loss(y: Any, sample_weight: Any, trials: Any, class_weight: Any) -> float:
+    """The loss of a model that predicts each row's own share of successes, from which deviance counts."""
+    if trials is None:
+        return 0.0
+    _, shares, weights = weighted_outcomes(read_outcomes(y, sample_weight, trials), class_weight)
+    return float(np.sum(weights * (entr(shares) + entr(1 - shares))))
+
+
+def log_arrangements(y: Any, sample_weight: Any, trials: Any) -> float:
+    """The sum of the rows' log binomial coefficients."""
+    if trials is None:
+        return 0.0
+    y, trials = np.asarray(y, np.float64).ravel(), np.asarray(trials, np.float64)
+    logs = gammaln(trials + 1) - gammaln(y + 1) - gammaln(trials - y + 1)
+    return float(np.sum(logs if sample_weight is None else logs * np.asarray(sample_weight)))
