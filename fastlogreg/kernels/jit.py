@@ -9,12 +9,13 @@ import os
 import pickle
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
+import llvmlite
 import numba
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
@@ -30,6 +31,8 @@ FLAGS: dict[str, Any] = {
 }
 INLINED = FLAGS | {"forceinline": True, "no_cpython_wrapper": True}
 DIGEST_BYTES = hashlib.sha256().digest_size
+# Kernels of other builds are kept for a week, since another environment may share the folder.
+STALE_SECONDS = 7 * 24 * 3600
 
 
 def kernel(function: Callable[..., Any], **flags: Any) -> Any:
@@ -57,11 +60,22 @@ def cache_folders() -> list[Path]:
     return [Path(__file__).parent / "__pycache__", *([user_cache] if user_cache.is_absolute() else [])]
 
 
-@cache
 def build_id() -> str:
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    versions = (numba.__version__, sys.version, numba.config.BOUNDSCHECK, numba.config.OPT)
-    return hashlib.sha256(sources).hexdigest() + repr(versions)
+    versions = (numba.__version__, llvmlite.__version__, sys.version)
+    options = (numba.config.BOUNDSCHECK, numba.config.OPT)
+    return hashlib.sha256(sources + repr((versions, options)).encode()).hexdigest()[:16]
+
+
+# Taken at import: a process that outlives an upgrade must not file its old code under the new sources.
+BUILD = build_id()
+
+
+def remove_stale_kernels(folder: Path) -> None:
+    for path in folder.glob("*.kernel"):
+        with suppress(OSError):  # another process may be at the same job
+            if BUILD not in path.name and time.time() - path.stat().st_mtime > STALE_SECONDS:
+                path.unlink()
 
 
 class DiskCache(NullCache):
@@ -69,8 +83,8 @@ class DiskCache(NullCache):
         self.name = name
 
     def file_name(self, signature: Any, codegen: Any) -> str:
-        key = repr((build_id(), self.name, str(signature), codegen.magic_tuple()))
-        return f"{self.name.rpartition('.')[2]}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.kernel"
+        key = repr((self.name, str(signature), codegen.magic_tuple())).encode()
+        return f"{self.name.rpartition('.')[2]}-{BUILD}-{hashlib.sha256(key).hexdigest()[:24]}.kernel"
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         target_context.refresh()
@@ -93,4 +107,5 @@ class DiskCache(NullCache):
                     draft = Path(private, "draft")
                     draft.write_bytes(hashlib.sha256(payload).digest() + payload)
                     draft.replace(folder / self.file_name(sig, cres.codegen))
+                remove_stale_kernels(folder)
                 return

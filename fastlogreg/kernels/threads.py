@@ -4,6 +4,8 @@ A parallel kernel is a serial function `f(block, n_blocks, *args)`. The loop cal
 each kernel is compiled once, and gives the same bits whether its blocks run together or one after another.
 """
 
+import ctypes
+import multiprocessing
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -16,6 +18,7 @@ from llvmlite import ir
 from numba import types
 from numba._dispatcher import compute_fingerprint
 from numba.core import cgutils
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
 from fastlogreg.kernels.jit import inlined, kernel
@@ -52,24 +55,52 @@ def block_range(block: int, n_blocks: int, size: int) -> tuple[int, int]:
     return size * block // n_blocks, size * (block + 1) // n_blocks
 
 
+def pool_may_be_running() -> bool:
+    """Whether Numba has started its threads, or another library has loaded the OpenMP that Numba uses."""
+    try:
+        return numba.np.ufunc.parallel._is_initialized or bool(ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD))
+    except OSError:
+        return False
+
+
 class Process:
     """State shared by all the threads of this process."""
 
-    forked = False  # OpenMP kills a forked child that enters a parallel region after its parent did
+    forked = False  # OpenMP kills or hangs a forked child that enters a parallel region after its parent did
     pool_lock = threading.Lock()  # the workqueue layer aborts if two threads enter at once
     blas_lock = threading.Lock()
-    blas_holders = 0
+    blas_holders: set[object] = set()
     blas_limit: Any = None
 
 
 def after_fork() -> None:
-    Process.forked = Process.forked or numba.np.ufunc.parallel._is_initialized
+    global_compiler_lock.release()
+    Process.forked = pool_may_be_running()
     Process.pool_lock, Process.blas_lock = threading.Lock(), threading.Lock()
     usable_cores.cache_clear()
+    if Process.blas_holders:  # their threads do not exist here, and would never restore the limit
+        Process.blas_holders = set()
+        Process.blas_limit.restore_original_limits()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=after_fork)
+    # A child forked while another thread compiles would wait for the compiler's lock for ever.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=after_fork,
+    )
+    # A worker that first imports this module after its fork has missed the hook.
+    if multiprocessing.parent_process() and multiprocessing.get_start_method(True) in (None, "fork"):
+        Process.forked = pool_may_be_running()
+
+
+@cache
+def start_pool() -> None:
+    """Start Numba's threads, and undo its side effect of fixing multiprocessing's start method."""
+    method = multiprocessing.get_start_method(allow_none=True)
+    numba.get_num_threads()
+    multiprocessing.set_start_method(method, force=True)
 
 
 @cache
@@ -83,23 +114,27 @@ def blas_libraries() -> Any:
 @contextmanager
 def serial_blas() -> Iterator[None]:
     """Hold BLAS to one thread, since its idle threads spin against ours. The last holder restores it."""
-    with Process.blas_lock:
-        if not Process.blas_holders:
-            Process.blas_limit = blas_libraries().limit(limits=1)
-        Process.blas_holders += 1
+    holder, libraries = object(), blas_libraries()
     try:
+        with Process.blas_lock:
+            if not Process.blas_holders:
+                Process.blas_limit = libraries.limit(limits=1)
+            Process.blas_holders.add(holder)
         yield
     finally:
         with Process.blas_lock:
-            Process.blas_holders -= 1
-            if not Process.blas_holders:
+            if Process.blas_holders == {holder}:
                 Process.blas_limit.restore_original_limits()
+            Process.blas_holders.discard(holder)
 
 
 class parallel:
     """Decorates `f(block, n_blocks, *args) -> None`; the result is called as `f(n_blocks, *args)`."""
 
+    instances: list["parallel"] = []
+
     def __init__(self, function: Callable[..., None]) -> None:
+        self.instances.append(self)
         self.serial = kernel(function)
         self.addresses: dict[bytes, int] = {}
 
@@ -109,6 +144,7 @@ class parallel:
                 self.serial(block, n_blocks, *args)
             return
         try:
+            start_pool()
             address, hosts_threads = self.address(args), numba.get_num_threads()
             try:
                 numba.set_num_threads(min(n_blocks, numba.config.NUMBA_NUM_THREADS))
@@ -122,9 +158,10 @@ class parallel:
         key = compute_fingerprint(args)
         if key not in self.addresses:
             signature = (types.int64, types.int64, *map(numba.typeof, args))
-            self.serial.compile(signature)
-            compiled = self.serial.overloads[signature]
-            self.addresses[key] = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+            with global_compiler_lock:
+                self.serial.compile(signature)
+                compiled = self.serial.overloads[signature]
+                self.addresses[key] = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
         return self.addresses[key]
 
 
@@ -174,3 +211,11 @@ run_blocks = kernel(run_blocks, parallel=True, _nrt=True)
 def launch(job: tuple[int, int, tuple[Any, ...]]) -> int:
     function, data = as_closure(job)
     return run_blocks(function, data, job[1])
+
+
+def compile_launches() -> None:
+    """Prepare every kernel that has run so far for running on several threads."""
+    start_pool()
+    for function in parallel.instances:
+        for signature in function.serial.signatures:
+            launch.compile((types.Tuple((*signature[:2], types.Tuple(signature[2:]))),))
