@@ -3,10 +3,12 @@
 from fastlogreg import metrics, plot
 from fastlogreg.compat import ConvergenceWarning, NotFittedError
 from fastlogreg.estimators.cross_validation import LogisticRegressionCV
+from fastlogreg.estimators.loading import load
 from fastlogreg.estimators.logistic import LogisticRegression
 from fastlogreg.estimators.path import regularization_path
 from fastlogreg.functions import log_sigmoid, loss_and_gradient, sigmoid
 from fastlogreg.inputs.encoder import Encoder
+from fastlogreg.warm_up import precompile
 
 __all__ = [
     "ConvergenceWarning",
@@ -14,10 +16,12 @@ __all__ = [
     "LogisticRegression",
     "LogisticRegressionCV",
     "NotFittedError",
+    "load",
     "log_sigmoid",
     "loss_and_gradient",
     "metrics",
     "plot",
+    "precompile",
     "regularization_path",
     "sigmoid",
 ]

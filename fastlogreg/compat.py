@@ -13,13 +13,27 @@ else:
 
     class BaseEstimator:
         def get_params(self, deep: bool = True) -> dict[str, Any]:
-            return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
+            params = {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
+            for name, part in list(params.items()):
+                if deep and isinstance(part, BaseEstimator):
+                    params |= {f"{name}__{key}": value for key, value in part.get_params().items()}
+            return params
 
         def set_params(self, **params: Any) -> Self:
             if unknown := params.keys() - self.get_params().keys():
                 raise ValueError(f"{type(self).__name__} has no parameter {sorted(unknown)}.")
-            vars(self).update(params)
+            for name in sorted(params):  # a part comes before its own parameters
+                part, _, key = name.rpartition("__")
+                setattr(getattr(self, part) if part else self, key, params[name])
             return self
+
+        def __repr__(self) -> str:
+            changed = [
+                f"{name}={getattr(self, name)!r}"
+                for name, parameter in inspect.signature(type(self)).parameters.items()
+                if repr(getattr(self, name)) != repr(parameter.default)
+            ]
+            return f"{type(self).__name__}({', '.join(changed)})"
 
     class ClassifierMixin:
         pass

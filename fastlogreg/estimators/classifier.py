@@ -1,17 +1,31 @@
 """Prediction from `coef_`, `intercept_` and `classes_`, read afresh at every call."""
 
-from typing import Any
+import inspect
+import os
+from typing import Any, Self
 
 import numpy as np
 import scipy.sparse as sp
 
+from fastlogreg import storage
 from fastlogreg.compat import BaseEstimator, ClassifierMixin, NotFittedError
 from fastlogreg.data.prediction import predict_rows
-from fastlogreg.estimators.settings import coefficient_names
+from fastlogreg.data.sparse_coef import with_dense_coef
+from fastlogreg.estimators.export import as_sklearn
+from fastlogreg.estimators.settings import coefficient_names, resolve_penalty
 from fastlogreg.inputs.arrays import check_matrix, check_offsets
 from fastlogreg.inputs.frames import is_frame
+from fastlogreg.inputs.notices import warn
+from fastlogreg.inputs.problem import Problem
 from fastlogreg.kernels.link import LOG_PROBABILITIES, MARGINS, PROBABILITIES
 from fastlogreg.metrics import accuracy
+
+# Parameters that may hold code. They steer only the choice of a penalty, so a model is saved without them.
+SEARCH_PARAMETERS = ("cv", "scoring")
+
+
+def is_learned(name: str) -> bool:
+    return name.endswith("_") and not name.startswith("_")
 
 
 class LinearClassifier(ClassifierMixin, BaseEstimator):
@@ -43,45 +57,128 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
     def predict(self, X: Any, *, offset: Any = None) -> np.ndarray:
         """The most probable class of each row. Parameters as in `decision_function`."""
         margins = self._predict(X, offset, MARGINS)
-        best = (margins[:, 0] > 0).view(np.uint8) if margins.shape[1] == 1 else margins.argmax(axis=1)
-        return np.asarray(self.classes_).take(best)
+        best = margins[:, 0] > 0.0 if margins.shape[1] == 1 else margins.argmax(axis=1)
+        return self._classes(margins.shape[1]).take(best)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
         """The weighted share of rows whose class is predicted correctly."""
         return accuracy(y, self.predict(X, offset=offset), sample_weight=sample_weight)
 
+    def sparsify(self) -> Self:
+        """Hold `coef_` as a CSR matrix, which is smaller if most of it is zero. Predictions stay the same."""
+        self.coef_ = sp.csr_matrix(self._stored_coefficients()[0])
+        return self
+
+    def densify(self) -> Self:
+        """Hold `coef_` as an array again."""
+        self.coef_ = self._coefficients()[0]
+        return self
+
+    def save(self, path: str | os.PathLike[str], metadata: Any = None) -> None:
+        """Write the model to one file, without pickle, for `fastlogreg.load`.
+
+        An existing file is replaced in one step, or stays as it was if saving fails.
+
+        Parameters
+        ----------
+        path : str or path
+        metadata : JSON value, default=None
+            Becomes the loaded model's `metadata_`. None keeps the `metadata_` that this model has.
+        """
+        self._check_fitted()
+        kind = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("fastlogreg."))
+        parameters = {name: getattr(self, name) for name in inspect.signature(kind).parameters}
+        for name in SEARCH_PARAMETERS:
+            try:
+                storage.encode(parameters.get(name), {})
+            except storage.Unstorable as error:
+                warn(f"The loaded model will have the default {name}, because {error}.")
+                del parameters[name]
+        attributes = {name: value for name, value in vars(self).items() if is_learned(name)}
+        attributes |= {"coef_": self.coef_, "intercept_": self.intercept_}
+        own = attributes.pop("metadata_", None)
+        storage.write(path, kind.__name__, parameters, attributes, own if metadata is None else metadata)
+
+    def to_sklearn(self) -> Any:
+        """A fitted copy of scikit-learn's own class, for tools that check `isinstance`, such as skl2onnx.
+
+        Returns
+        -------
+        sklearn.linear_model.LogisticRegression
+            If this model encodes categories or fills gaps, a Pipeline of its Encoder and that estimator.
+        """
+        self._check_fitted()
+        return as_sklearn(self, *self._coefficients(), *self._penalty_in_force())
+
     @property
     def coef_names_(self) -> np.ndarray:
         """The name of each column of `coef_`."""
-        return coefficient_names(getattr(self, "encoder_", None), self._coefficients()[0].shape[1])
+        return coefficient_names(getattr(self, "encoder_", None), self._stored_coefficients()[0].shape[1])
 
-    def _coefficients(self) -> tuple[np.ndarray, np.ndarray]:
-        """`coef_` and `intercept_` as float64, outputs × features and outputs."""
+    def _penalty_in_force(self) -> tuple[float, float]:
+        """The `C` and `l1_ratio` behind `coef_`."""
+        if hasattr(self, "C_"):
+            return float(self.C_), float(self.l1_ratio_ or 0)
+        return resolve_penalty(self.penalty, self.C, self.l1_ratio)
+
+    def _not_fitted(self) -> NotFittedError:
+        return NotFittedError(f"This {type(self).__name__} is not fitted yet. Call `fit` first.")
+
+    def _stored_coefficients(self) -> tuple[Any, np.ndarray]:
+        """`coef_`, which may be CSR, and `intercept_` as float64, outputs × features and outputs."""
         try:
             coef, intercept = self.coef_, self.intercept_
         except AttributeError:
-            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call `fit` first.") from None
+            raise self._not_fitted() from None
         if type(coef) is not np.ndarray and sp.issparse(coef):
-            coef = coef.toarray()
-        coef, intercept = (
-            np.array(coef, np.float64, copy=None, ndmin=2),
-            np.array(intercept, np.float64, ndmin=1),
-        )
-        if coef.ndim != 2 or intercept.shape not in ((len(coef),), (1,)):
+            coef = coef.tocsr().astype(np.float64, copy=False)
+        else:
+            coef = np.array(coef, np.float64, copy=None, ndmin=2)
+        intercept, n_outputs = np.array(intercept, np.float64, ndmin=1), coef.shape[0]
+        if coef.ndim != 2 or intercept.shape not in ((n_outputs,), (1,)):
             raise ValueError(
                 f"coef_ of shape {coef.shape} does not match intercept_ of shape {intercept.shape}."
             )
-        return coef, intercept if len(intercept) == len(coef) else intercept.repeat(len(coef))
+        return coef, intercept if len(intercept) == n_outputs else intercept.repeat(n_outputs)
+
+    def _coefficients(self) -> tuple[np.ndarray, np.ndarray]:
+        """As `_stored_coefficients`, but always dense."""
+        coef, intercept = self._stored_coefficients()
+        return coef if type(coef) is np.ndarray else coef.toarray(), intercept
+
+    def _classes(self, n_outputs: int) -> np.ndarray:
+        if not hasattr(self, "classes_"):
+            raise self._not_fitted()
+        classes = np.asarray(self.classes_)
+        if classes.shape != (max(2, n_outputs),):
+            raise ValueError(f"coef_ has {n_outputs} row(s), but classes_ has shape {classes.shape}.")
+        return classes
+
+    def _check_fitted(self) -> None:
+        self._classes(len(self._stored_coefficients()[1]))
+
+    def _coefficients_for(self, problem: Problem) -> tuple[np.ndarray, np.ndarray] | None:
+        """The coefficients matched to the problem's columns by name, or None if they do not suit it."""
+        (coef, intercept), rows = self._coefficients(), problem.rows
+        same_classes = np.array_equal(getattr(self, "classes_", problem.classes), problem.classes)
+        if not same_classes or len(coef) != rows.n_outputs:
+            return None
+        encoder = getattr(self, "encoder_", None)
+        if encoder and problem.encoder and len(encoder.source_) == coef.shape[1]:
+            known = {name: j for j, name in enumerate(self.coef_names_)}
+            names = coefficient_names(problem.encoder, rows.n_features)
+            coef = np.pad(coef, ((0, 0), (0, 1)))[:, [known.get(name, -1) for name in names]]  # new ones: 0
+        return (coef, intercept) if coef.shape[1] == rows.n_features else None
 
     def _predict(self, X: Any, offset: Any, kind: int) -> np.ndarray:
-        coef, intercept = self._coefficients()
+        coef, intercept = self._stored_coefficients()
         if offset is None and getattr(self, "needs_offset_", False):
             raise ValueError(
                 "This model was fitted with an offset, so it needs one to predict: pass offset=."
             )
         encoder = getattr(self, "encoder_", None)
-        if encoder and (is_frame(X) or encoder.missing == "indicator" or encoder.is_level_.any()):
-            X, coef = encoder.transform_for_scoring(X, coef)
+        if encoder and (is_frame(X) or not encoder.passes_through):
+            X, coef = encoder.transform_for_scoring(X, coef if type(coef) is np.ndarray else coef.toarray())
         else:
             X = check_matrix(X)
             if X.shape[1] != coef.shape[1]:
@@ -89,12 +186,14 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
                     f"X has {X.shape[1]} features, but {type(self).__name__} is expecting {coef.shape[1]} "
                     "features as input."
                 )
+            if type(coef) is not np.ndarray:
+                X, coef = with_dense_coef(X, coef, self.n_jobs)
         offsets = check_offsets(offset, X.shape[0], len(intercept))
         return predict_rows(X, coef, intercept, offsets, kind, self.n_jobs)
 
     def _adopt(self, attributes: dict[str, Any]) -> None:
         """Replace all that an earlier fit learned."""
-        for name in [name for name in vars(self) if name.endswith("_") and not name.startswith("_")]:
+        for name in [name for name in vars(self) if is_learned(name)]:
             delattr(self, name)
         self.__dict__.update(attributes)
 

@@ -150,11 +150,7 @@ class LogisticRegression(LinearClassifier):
         return self
 
     def _warm_start(self, problem: Problem) -> np.ndarray | None:
-        if not self.warm_start or not hasattr(self, "coef_"):
+        if not (self.warm_start and hasattr(self, "coef_") and (known := self._coefficients_for(problem))):
             return None
-        (coef, intercept), rows = self._coefficients(), problem.rows
-        same_classes = np.array_equal(getattr(self, "classes_", problem.classes), problem.classes)
-        if not same_classes or coef.shape != (rows.n_outputs, rows.n_features):
-            return None
-        start = centred(rows, coef, intercept)
+        start = centred(problem.rows, *known)
         return start if np.isfinite(start).all() else None

@@ -10,11 +10,18 @@ FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
 CONVERTED_BELOW = 2**22
 
 
+class NotANumber(ValueError, TypeError):
+    """Bad input is a ValueError here; scikit-learn expects a TypeError for some of it."""
+
+
 def as_numbers(values: Any, name: str) -> np.ndarray:
     """An array of real numbers, converted only if it is of another kind."""
     if np.ma.is_masked(values):
         raise ValueError(f"Input {name} contains a masked value at {np.argwhere(values.mask)[0].tolist()}.")
-    array = np.asarray(values)
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"The rows of {name} must all have the same length: {error}") from None
     if array.dtype.kind == "c":
         raise ValueError(f"Complex data not supported in {name}.")
     if array.dtype.kind in "mM":
@@ -23,12 +30,27 @@ def as_numbers(values: Any, name: str) -> np.ndarray:
         return array
     try:
         return array.astype(np.float64)
-    except ValueError as error:
-        raise ValueError(f"{name} must hold numbers: {error}. Pass a data frame to use categories.") from None
+    except (ValueError, TypeError, OverflowError):
+        refuse_first_non_number(array, name)
+        raise
+
+
+def refuse_first_non_number(array: np.ndarray, name: str) -> None:
+    for index, value in np.ndenumerate(array):
+        try:
+            float(np.nan if value is None else value)
+        except (ValueError, TypeError, OverflowError) as error:
+            place = ", ".join(f"{axis} {at}" for axis, at in zip(("row", "column"), index, strict=False))
+            hint = " Pass a data frame to use categories." * (name == "X" and isinstance(value, str))
+            raise NotANumber(
+                f"{name} must hold numbers, but at {place or 'its start'}: {error}.{hint}"
+            ) from None
 
 
 def check_matrix(X: Any) -> Any:
     """An array, CSR or CSC of a dtype that kernels read. Its values are checked as they are read."""
+    if type(X) is np.ndarray and X.dtype in FLOATS and X.ndim == 2 and X.shape[1]:
+        return X  # a one-row prediction is over in microseconds
     if sp.issparse(X):
         check_shape(X.shape)
         return check_sparse(X)
@@ -61,6 +83,8 @@ def check_sparse(X: Any) -> Any:
                 raise ValueError(
                     f"The sparse matrix X has an index out of range: {indices[entry]} in entry {entry}."
                 )
+    if X.format == "bsr":
+        X.copy().check_format()  # likewise; the check may change its matrix
     if X.format not in ("csr", "csc"):
         X = X.tocsr()
     if X.dtype in FLOATS:

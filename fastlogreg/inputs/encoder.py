@@ -149,6 +149,11 @@ class Encoder(TransformerMixin, BaseEstimator):
             return coded.numbers, coef
         return layout.margins(coded, coef), np.eye(len(coef))
 
+    @property
+    def passes_through(self) -> bool:
+        """Whether every column is a number that is left as it is."""
+        return self.missing != "indicator" and not self._fitted_layout().categorical
+
     def to_state(self) -> dict[str, Any]:
         """The parameters and whatever has been learned, as plain values that JSON can hold."""
         self._check_parameters()

@@ -1,11 +1,11 @@
 """Labels of any type, as sorted classes and small integer codes."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 
 from fastlogreg.compat import DataConversionWarning
+from fastlogreg.inputs.notices import warn
 
 # Whole numbers within this range are coded by table look-up, without sorting.
 TABLE_RANGE = 2**16
@@ -17,12 +17,14 @@ FEW_CLASSES = 4
 def as_labels(y: Any, name: str = "y") -> np.ndarray:
     if y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
+    if np.ma.is_masked(y):
+        refuse_missing(y.mask, name)
     labels = np.asarray(y)
     if labels.dtype.kind in "US" and isinstance(y, list | tuple) and len(set(map(type, y))) > 1:
         labels = np.asarray(y, dtype=object)  # NumPy would turn a NaN among strings into the text "nan"
     if labels.ndim == 2 and labels.shape[1] == 1:
         message = "A column-vector y was passed when a 1d array was expected. Use y.ravel()."
-        warnings.warn(message, DataConversionWarning, stacklevel=4)
+        warn(message, DataConversionWarning)
         labels = labels[:, 0]
     if labels.ndim != 1:
         raise ValueError(f"{name} should be a 1d array of labels, but has shape {labels.shape}.")
@@ -57,13 +59,13 @@ def encode_by_sorting(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return classes, np.searchsorted(classes, labels).astype(code_type(len(classes)))
 
 
-def code_type(n_classes: int) -> np.dtype:
+def code_type(n_classes: int | np.integer) -> np.dtype:
     return np.min_scalar_type(n_classes - 1)
 
 
 def encode_numbers(labels: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
     low, high = labels.min(), labels.max()
-    if labels.dtype.kind == "f" and not np.isfinite(low + high):
+    if labels.dtype.kind == "f" and not (np.isfinite(low) and np.isfinite(high)):
         refuse_missing(~np.isfinite(labels), name)
     is_high = labels == high
     if low != high and np.count_nonzero(is_high) + np.count_nonzero(labels == low) == len(labels):
@@ -78,7 +80,10 @@ def encode_numbers(labels: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarra
 
 def encode_objects(labels: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
     values = labels.tolist()
-    distinct = set(values)
+    try:
+        distinct = set(values)
+    except TypeError as error:
+        raise ValueError(f"{name} must hold one label for each row, but holds an {error}.") from None
     if any(map(is_missing, distinct)):
         refuse_missing(np.array([is_missing(value) for value in values]), name)
     try:

@@ -1,0 +1,43 @@
+"""Reading a saved model."""
+
+import os
+from typing import Any
+
+from fastlogreg import storage
+from fastlogreg.estimators.classifier import is_learned
+from fastlogreg.estimators.cross_validation import LogisticRegressionCV
+from fastlogreg.estimators.logistic import LogisticRegression
+
+MODELS = {kind.__name__: kind for kind in (LogisticRegression, LogisticRegressionCV)}
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Read a file written by `model.save`. Nothing in the file is executed.
+
+    Parameters
+    ----------
+    path : str or path
+
+    Returns
+    -------
+    model : LogisticRegression or LogisticRegressionCV
+        With the saved metadata, or None, as `metadata_`.
+
+    Raises
+    ------
+    ValueError
+        If the file is damaged, is no model file, or comes from a newer fastlogreg.
+    """
+    kind, parameters, attributes, metadata = storage.read(path)
+    if kind not in MODELS:
+        raise ValueError(f"{path} holds a {kind}, which this fastlogreg lacks. Upgrade fastlogreg.")
+    model = MODELS[kind]()
+    strangers = (parameters.keys() - model.get_params()) | {n for n in attributes if not is_learned(n)}
+    if strangers:
+        raise ValueError(f"{path} sets {sorted(strangers)}, which this fastlogreg lacks. Upgrade fastlogreg.")
+    model.set_params(**parameters)._adopt(attributes | {"metadata_": metadata})
+    try:
+        model._check_fitted()
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    return model

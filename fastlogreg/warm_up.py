@@ -1,0 +1,65 @@
+"""Filling the disk cache ahead of time, by running small jobs of each kind."""
+
+import warnings
+from collections.abc import Iterable
+from itertools import product
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from fastlogreg.compat import ConvergenceWarning
+from fastlogreg.estimators.logistic import LogisticRegression
+from fastlogreg.functions import sigmoid
+from fastlogreg.kernels.passes import add_blocks
+from fastlogreg.kernels.threads import compile_launches
+
+# Rows, columns and share of non-zeros, for a tall fit that starts from a sample, and for a wide one.
+DENSE_SHAPES = ((30_000, 10, 1.0), (100, 1000, 1.0))
+SPARSE_SHAPES = ((30_000, 10, 0.5), (3000, 3000, 0.005))
+MOST_ITERATIONS = 20
+
+
+def precompile(
+    *,
+    dtypes: Iterable[Any] = ("float64", "float32"),
+    sparse: bool = True,
+    multinomial: bool = True,
+) -> None:
+    """Compile the kernels of ordinary fits and predictions into the disk cache, as when building an image.
+
+    It takes a minute or two. Kernels are specific to the CPU model and to the versions of Python, Numba and
+    fastlogreg. Whatever is missing from the cache is compiled at its first use.
+
+    Parameters
+    ----------
+    dtypes : iterable of dtypes, default=("float64", "float32")
+        The floating-point types that X will have.
+    sparse : bool, default=True
+        Include sparse matrices, which data frames with many categories become.
+    multinomial : bool, default=True
+        Include more than two classes.
+    """
+    dtypes, rng = [np.dtype(dtype) for dtype in dtypes], np.random.default_rng(0)
+    if not all(dtype in (np.float64, np.float32) for dtype in dtypes):
+        raise ValueError(f"dtypes must be float64 or float32, but are {[str(dtype) for dtype in dtypes]}.")
+    sigmoid(0.0)
+    add_blocks(1, np.zeros((2, 1)), np.zeros(1))  # only large fits reach it
+    for dtype, (n_rows, n_features, density) in product(dtypes, DENSE_SHAPES + SPARSE_SHAPES * sparse):
+        X = sp.random_array(
+            (n_rows, n_features), density=density, format="csr", dtype=dtype, random_state=rng
+        )
+        forms = [X.toarray()] if density == 1 else [X, X.tocsc(), X.sign()]  # ones have their own kernels
+        for form, n_classes in product(forms, (2, 3) if multinomial else (2,)):
+            exercise(form, n_classes, rng)
+    compile_launches()
+
+
+def exercise(X: Any, n_classes: int, rng: np.random.Generator) -> None:
+    scores = X @ rng.standard_normal((X.shape[1], n_classes))
+    y = np.argmax(scores - scores.mean(axis=0) + rng.gumbel(size=scores.shape), axis=1)
+    for l1_ratio in (0.0, 1.0):
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            model = LogisticRegression(l1_ratio=l1_ratio, max_iter=MOST_ITERATIONS).fit(X, y)
+        model.predict_proba(X)
+        model.predict_proba(X[:1])
