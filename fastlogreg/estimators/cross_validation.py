@@ -164,7 +164,7 @@ class LogisticRegressionCV(LinearClassifier):
             at_ratio, at_C = self._choose(search.scores, Cs)
             mean = search.paths[folds, at_ratio, at_C].mean(axis=0)
             settings = replace(settings, C=float(Cs[at_C].mean()), l1_ratio=float(ratios[at_ratio].mean()))
-            result = Result(centred(rows, mean[:, :-1], mean[:, -1]), Status.CONVERGED, settings.solver)
+            result = Result(centred(rows, mean[:, :-1], mean[:, -1]), Status.CONVERGED, str(settings.solver))
             if self.refit:
                 penalty = settings.penalty(problem)
                 result = solve(rows, penalty, result.coef, settings.stop, progress, settings.solver)

@@ -10,6 +10,7 @@ import numpy as np
 
 from fastlogreg.inputs.encoder import Encoder
 from fastlogreg.inputs.problem import Problem, Reading
+from fastlogreg.solvers.epochs import Schedule
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.stopping import Stop
 
@@ -64,11 +65,27 @@ def resolve_penalty(penalty: str | None, C: float, l1_ratio: float | None) -> tu
     return float(C), float(ratio)
 
 
+def schedule_of(model: Any) -> Schedule:
+    size: Any = getattr(model, "batch_size", "auto")
+    rate: Any = getattr(model, "learning_rate", "auto")
+    auto_size, auto_rate = (isinstance(value, str) and value == "auto" for value in (size, rate))
+    require(
+        auto_size or (is_whole(size) and size > 0), "batch_size", size, "'auto' or a whole number above 0"
+    )
+    require(auto_rate or (is_number(rate) and 0 < rate < np.inf), "learning_rate", rate, "'auto' or above 0")
+    seed = getattr(model, "random_state", None)
+    if isinstance(seed, np.random.RandomState | np.random.Generator):
+        seed = int.from_bytes(seed.bytes(8))
+    valid = seed is None or (is_whole(seed) and seed >= 0)
+    require(valid, "random_state", seed, "None, a whole number of at least 0, or a random generator")
+    return Schedule(None if auto_size else int(size), None if auto_rate else float(rate), int(seed or 0))
+
+
 @dataclass(frozen=True)
 class Settings:
     C: float
     l1_ratio: float
-    solver: str
+    solver: str | Schedule
     stop: Stop
     reading: Reading
     penalty_factor: Any = None
@@ -105,7 +122,7 @@ class Settings:
         require(known, "class_weight", weights, "a dict, 'balanced' or None")
         drop_reference = np.inf == C and bool(m.fit_intercept)  # only an intercept can stand in for it
         reading = Reading(weights, bool(m.fit_intercept), m.n_jobs, m.encoder, drop_reference)
-        solver = m.solver if m.solver in SOLVERS else "auto"
+        solver = schedule_of(m) if m.solver == "sgd" else m.solver if m.solver in SOLVERS else "auto"
         stop = Stop(m.tol / 100, int(m.max_iter))
         return cls(C, l1_ratio, solver, stop, reading, m.penalty_factor, m.bounds, bool(m.standardize))
 

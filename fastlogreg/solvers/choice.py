@@ -6,9 +6,11 @@ import numpy as np
 
 from fastlogreg.data.rows import Rows
 from fastlogreg.solvers.cg_steps import ConjugateSteps
+from fastlogreg.solvers.epochs import Schedule
 from fastlogreg.solvers.hessian_steps import HessianSteps
 from fastlogreg.solvers.newton import Stepper, minimise
 from fastlogreg.solvers.penalty import Penalty
+from fastlogreg.solvers.sgd import StochasticSteps
 from fastlogreg.solvers.stopping import HESSIAN_LIMIT, ROUND_OFF, STANDARD_ERROR_GAP, Progress, Result, Stop
 
 # Problems whose exact Hessian costs less than this are solved to round-off.
@@ -26,24 +28,30 @@ def solve(
     start: np.ndarray | None,
     stop: Stop,
     progress: Progress,
-    solver: str = "auto",
+    solver: str | Schedule = "auto",
 ) -> Result:
-    """Minimise the loss of `rows` plus `penalty`, from `start` if there is one."""
+    """Minimise the loss of `rows` plus `penalty`, from `start` if there is one. A Schedule means SGD."""
     if start is not None:
         start = penalty.clip(penalty.balanced(np.asarray(start, order=rows.order)))  # type: ignore[call-overload]
     if stop.proven and rows.n_coefficients <= HESSIAN_LIMIT:
-        if rows.n_terms * rows.costs[1] <= TEXTBOOK_COST and suits_hessian(rows, penalty):
+        if (
+            rows.n_terms * rows.costs[1] <= TEXTBOOK_COST
+            and suits_hessian(rows, penalty)
+            and isinstance(solver, str)
+        ):
             stop = replace(stop, relative_gap=ROUND_OFF)
         elif penalty.is_smooth:
             mean_weight = rows.class_totals.sum() / rows.n_rows
             stop = replace(stop, absolute_gap=STANDARD_ERROR_GAP * min(1, mean_weight))
-    if start is None and stop.max_iter:
+    if start is None and stop.max_iter and isinstance(solver, str):
         start = sample_fit(rows, penalty, solver)
     stepper: Stepper = (
         HessianSteps(rows, penalty, solver == "cd", stop.proven)
         if suits_hessian(rows, penalty)
         else ConjugateSteps(rows, penalty, stop.proven)
     )
+    if isinstance(solver, Schedule):
+        stepper = StochasticSteps(rows, penalty, solver, stop.max_iter, stepper, suits_hessian(rows, penalty))
     result = minimise(rows, penalty, start, stop, progress, stepper)
     return replace(result, coef=penalty.balanced(result.coef))
 

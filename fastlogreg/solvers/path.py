@@ -8,6 +8,7 @@ import numpy as np
 
 from fastlogreg.data.rows import Rows
 from fastlogreg.solvers.choice import solve
+from fastlogreg.solvers.epochs import Schedule
 from fastlogreg.solvers.newton import null_model
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.stopping import Progress, Result, Status, Stop
@@ -73,12 +74,17 @@ def useful_range(rows: Rows, unit: Penalty, stop: Stop) -> tuple[float, float]:
 
 
 def follow_path(
-    rows: Rows, unit: Penalty, Cs: np.ndarray, stop: Stop, solver: str, guide: np.ndarray | None = None
+    rows: Rows,
+    unit: Penalty,
+    Cs: np.ndarray,
+    stop: Stop,
+    solver: str | Schedule,
+    guide: np.ndarray | None = None,
 ) -> Iterator[Stage]:
     """Fit at each of the rising `Cs`. `guide` is the path of similar rows, such as another fold's."""
     if np.count_nonzero(rows.class_totals) < 2:  # a fold may lack a class
         coef, loss = null_model(rows, unit)
-        yield from [Stage(Result(coef, Status.CONVERGED, solver), loss, 0)] * len(Cs)
+        yield from [Stage(Result(coef, Status.CONVERGED, str(solver)), loss, 0)] * len(Cs)
         return
     recent: list[np.ndarray] = []
     for i, C in enumerate(Cs):
