@@ -16,6 +16,7 @@ from fastlogreg.data.matrix import (
     spread_rows,
 )
 from fastlogreg.data.rows import Curvature, Evaluation, Meter, Rows
+from fastlogreg.data.scores import row_products
 from fastlogreg.data.sparse import SparseMatrix
 from fastlogreg.kernels import passes
 from fastlogreg.kernels.hessian import BATCH_ROWS, assemble, outer_products
@@ -142,6 +143,9 @@ class MemoryRows(Rows):
         self.meter.entries += self.n_entries
         loss, saturated = map(sum, zip(*totals.tolist(), strict=True))
         return Evaluation(loss, matrix.total(gradients), saturated > 0, MemoryCurvature(self, state))
+
+    def score_products(self, coef: np.ndarray) -> np.ndarray:
+        return row_products(self, coef, lambda factors: MemoryCurvature(self, factors[None] ** 2).matrix())
 
     def margins(self, coef: np.ndarray) -> np.ndarray:
         """Rows × outputs, without offsets."""

@@ -102,6 +102,10 @@ class Rows(ABC):
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         """The weighted mean and variance of each feature."""
 
+    def score_products(self, coef: np.ndarray) -> np.ndarray:
+        """Σ g·gᵀ over the gradients g of the rows' weighted losses, laid out like the Hessian."""
+        raise NotImplementedError
+
     @abstractmethod
     def sample(self, n_rows: int) -> "Rows":
         """At most about `n_rows` rows in memory, weighted so that their loss estimates the whole loss."""

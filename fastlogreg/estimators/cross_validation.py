@@ -19,6 +19,7 @@ from fastlogreg.estimators.folds import splits, training_fold
 from fastlogreg.estimators.path import at_Cs, check_Cs, check_storage, counted, grid, path_settings
 from fastlogreg.estimators.scoring import FROM_MARGINS, HeldOut, call_scorer, score_path, scorer_of
 from fastlogreg.estimators.settings import FLAGS, Settings, require
+from fastlogreg.estimators.summarising import Summarising
 from fastlogreg.inputs.arrays import check_length, check_weights
 from fastlogreg.inputs.encoder import Encoder
 from fastlogreg.inputs.labels import encode_labels
@@ -38,7 +39,7 @@ class Search(NamedTuple):
     converged: bool
 
 
-class LogisticRegressionCV(LinearClassifier):
+class LogisticRegressionCV(Summarising, LinearClassifier):
     """Logistic regression with `C` and `l1_ratio` chosen by cross-validation.
 
     Parameters
@@ -202,6 +203,9 @@ class LogisticRegressionCV(LinearClassifier):
         codes = np.array([known.index(label) for label in labels.tolist()])[codes]
         truth = HeldOut(np.arange(len(codes)), codes, check_weights(sample_weight, len(codes)), None)
         return FROM_MARGINS[scorer](margins.reshape(len(codes), -1), truth)
+
+    def _settings(self) -> Settings:
+        return Settings.of(self, self.C_, self.l1_ratio_)
 
     def _l1_ratios(self) -> np.ndarray:
         penalties = ("auto", "l1", "l2", "elasticnet")

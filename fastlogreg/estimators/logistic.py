@@ -7,12 +7,13 @@ import numpy as np
 from fastlogreg.estimators.classifier import LinearClassifier
 from fastlogreg.estimators.fitting import centred, fitted_attributes, fitting, warn_unless_converged
 from fastlogreg.estimators.settings import Settings, resolve_penalty
+from fastlogreg.estimators.summarising import Summarising
 from fastlogreg.inputs.encoder import Encoder
 from fastlogreg.inputs.problem import Problem, read_problem
 from fastlogreg.solvers.choice import solve
 
 
-class LogisticRegression(LinearClassifier):
+class LogisticRegression(Summarising, LinearClassifier):
     """Binary or multinomial logistic regression that reaches the optimum, or warns.
 
     It minimises the weighted sum of the rows' log-losses plus

@@ -1,11 +1,26 @@
-"""The terms of a binomial likelihood that do not depend on the coefficients."""
+"""What a likelihood is measured against: the null model, the saturated one, and binomial constants."""
 
 from typing import Any
 
 import numpy as np
 from scipy.special import entr, gammaln
 
-from fastlogreg.inputs.problem import read_outcomes, weighted_outcomes
+from fastlogreg.inputs.problem import Problem, read_outcomes, weighted_outcomes
+from fastlogreg.solvers.newton import null_model
+from fastlogreg.solvers.path import fully_shrunk
+from fastlogreg.solvers.penalty import Penalty
+from fastlogreg.solvers.stopping import Stop
+
+
+def null_loss(problem: Problem, stop: Stop) -> float:
+    """The loss with only the intercept and the offsets."""
+    rows = problem.rows
+    ridge = Penalty.on_features(rows.n_features, 0, 1)
+    return (
+        rows.evaluate(fully_shrunk(rows, ridge, stop)).loss
+        if problem.has_offset
+        else null_model(rows, ridge)[1]
+    )
 
 
 def saturated_loss(y: Any, sample_weight: Any, trials: Any, class_weight: Any) -> float:

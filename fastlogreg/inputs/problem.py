@@ -26,6 +26,7 @@ class Reading:
     n_jobs: int | None = None
     encoder: Encoder | None = None
     drop_reference: bool = False
+    learned: Encoder | None = None  # a fitted model's, to be used as it is
 
     def new_encoder(self) -> Encoder:
         return Encoder() if self.encoder is None else type(self.encoder)(**self.encoder.get_params())
@@ -128,8 +129,11 @@ def read_problem(
     outcomes, encoder = read_outcomes(y, sample_weight, trials), None
     if is_frame(X) or (reading.encoder is not None and isinstance(X, np.ndarray | list)):
         check_length(outcomes.labels, len(X), "y")
-        encoder = reading.new_encoder()
-        X = encoder.learn_transform(X, outcomes.weights, reading.drop_reference)
+        if encoder := reading.learned:
+            X = encoder.encode(X)
+        else:
+            encoder = reading.new_encoder()
+            X = encoder.learn_transform(X, outcomes.weights, reading.drop_reference)
     X = check_matrix(X)
     classes = outcomes.classes
     check_size(X.shape, len(classes))

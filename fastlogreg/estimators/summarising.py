@@ -1,0 +1,195 @@
+"""`model.summary`: checking that inference is valid, and choosing the covariance."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fastlogreg.data.memory import MemoryRows
+from fastlogreg.data.rows import Rows
+from fastlogreg.data.scores import cluster_products
+from fastlogreg.estimators.fitting import centred, fitting
+from fastlogreg.estimators.settings import Settings, coefficient_names, require
+from fastlogreg.inference.information import Terms, information
+from fastlogreg.inference.likelihood import log_arrangements, null_loss, saturated_loss
+from fastlogreg.inference.summary import Summary
+from fastlogreg.inputs.arrays import check_length
+from fastlogreg.inputs.labels import encode_labels
+from fastlogreg.inputs.problem import Problem, class_factors, read_problem
+from fastlogreg.solvers.stopping import HESSIAN_LIMIT
+
+COVARIANCES = ("auto", "hessian", "robust", "cluster")
+PENALISED = (
+    "This model is penalised, and standard errors and p-values are not valid for shrunken coefficients. "
+    "Fit LogisticRegression(penalty=None) and call summary on that."
+)
+
+
+class Summarising:
+    def summary(
+        self: Any,
+        X: Any,
+        y: Any,
+        *,
+        sample_weight: Any = None,
+        weight_type: str | None = None,
+        offset: Any = None,
+        trials: Any = None,
+        cov: str = "auto",
+        groups: Any = None,
+        base_class: Any = None,
+    ) -> Summary:
+        """Standard errors, tests, intervals and measures of fit, for a model without a penalty.
+
+        Parameters
+        ----------
+        X, y, sample_weight, offset, trials
+            The data that the model was fitted to. Other data is refused.
+        weight_type : {"frequency", "sampling"}
+            Required with `sample_weight`. A frequency weight says how often a row was observed. A sampling
+            weight says how much one observation should count.
+        cov : {"auto", "hessian", "robust", "cluster"}, default="auto"
+            "auto" is "cluster" with `groups`, "robust" with sampling or class weights, otherwise "hessian".
+        groups : array of shape (n_samples,), default=None
+            Labels of clusters, within which rows may be correlated.
+        base_class : label, default=None
+            The class that the others are compared with. None means `classes_[0]`.
+        """
+        (coef, intercept), settings = self._coefficients(), self._settings()
+        if np.inf > settings.C and settings.penalty_factor is None:
+            raise ValueError(PENALISED)
+        if coef.size + len(coef) > HESSIAN_LIMIT:
+            raise ValueError(
+                f"summary takes at most {HESSIAN_LIMIT:,} coefficients, but the model has "
+                f"{coef.size + len(coef):,}. Drop columns, or pool levels with Encoder(min_frequency=...)."
+            )
+        if offset is None and getattr(self, "needs_offset_", False):
+            raise ValueError("This model was fitted with an offset, so summary needs it too: pass offset=.")
+        check_weight_type(weight_type, sample_weight)
+        reweighted = weight_type == "sampling" or settings.reading.class_weight is not None
+        cov, labels = covariance_type(cov, groups, reweighted), np.asarray(self.classes_).tolist()
+        if base_class is not None and base_class not in labels:
+            raise ValueError(f"base_class is {base_class!r}, but the classes are {labels}.")
+        base = 0 if base_class is None else labels.index(base_class)
+        encoder = getattr(self, "encoder_", None)
+
+        def read(weights: Any, class_weight: Any = settings.reading.class_weight) -> Problem:
+            reading = replace(settings.reading, class_weight=class_weight, learned=encoder)
+            return read_problem(X, y, reading, weights, offset, trials)
+
+        problem = read(sample_weight)
+        rows, terms = problem.rows, Terms(problem.rows, base)
+        clusters = None if groups is None else cluster_codes(groups, rows)
+        n_obs = observations(rows, sample_weight if weight_type == "frequency" else None, trials)
+        mean_weight, meat, n_groups = rows.class_totals.sum() / rows.n_rows, None, None
+        with fitting(rows):
+            check_match(problem, labels, coef, settings)
+            at = centred(rows, coef, intercept)
+            found = information(terms, at, mean_weight if weight_type == "sampling" else min(1, mean_weight))
+            if clusters is not None:
+                meat, n_groups = cluster_products(rows, at, clusters)  # type: ignore[arg-type]
+                if n_groups < 2 or n_obs <= found.rank:
+                    raise ValueError(
+                        "Clustered errors need at least 2 groups, and more rows than parameters."
+                    )
+                meat *= n_groups / (n_groups - 1) * (n_obs - 1) / (n_obs - found.rank)
+            elif cov == "robust" and weight_type == "frequency":
+                # A row seen f times adds its squared gradient f times, as one row of weight √f does.
+                factors = settings.reading.class_weight
+                if factors == "balanced":
+                    totals = read(sample_weight, None).rows.class_totals
+                    factors = dict(zip(labels, class_factors(factors, problem.classes, totals), strict=True))
+                rooted = read(np.sqrt(sample_weight), factors).rows
+                meat = recentred(rooted.score_products(centred(rooted, coef, intercept)), rooted, rows)
+            elif cov == "robust":
+                meat = rows.score_products(at)
+            baseline = null_loss(problem, settings.stop)
+            covariance = terms.covariance(found.inverse, meat)
+
+        invalid = found.reasons != ""
+        covariance[invalid], covariance[:, invalid] = np.nan, np.nan
+        names = ["intercept"] * rows.has_intercept + coefficient_names(encoder, rows.n_features).tolist()
+        shape = (len(labels) - 1, len(names))[len(labels) == 2 :]
+        best = saturated_loss(y, sample_weight, trials, settings.reading.class_weight)
+        constant = 0 if reweighted else log_arrangements(y, sample_weight, trials)
+        return Summary(
+            names=np.array(names, object),
+            classes=np.asarray(self.classes_)[[base, *np.delete(range(len(labels)), base)]],
+            coef=np.where(invalid, np.nan, terms.values(at)).reshape(shape),
+            reasons=found.reasons.reshape(shape),
+            cov=covariance,
+            cov_type=cov,
+            log_likelihood=constant - found.loss,
+            null_log_likelihood=constant - baseline,
+            deviance=2 * (found.loss - best),
+            null_deviance=2 * (baseline - best),
+            is_pseudo_likelihood=reweighted,
+            n_obs=n_obs,
+            n_parameters=found.rank,
+            n_groups=n_groups,
+        )
+
+
+def check_weight_type(weight_type: Any, sample_weight: Any) -> None:
+    if sample_weight is None:
+        require(weight_type is None, "weight_type", weight_type, "None if there is no sample_weight")
+    else:
+        expected = (
+            "'frequency' if sample_weight counts repeats of a row, or 'sampling' if it says how much one "
+            "observation should count, because the errors differ"
+        )
+        require(weight_type in ("frequency", "sampling"), "weight_type", weight_type, expected)
+
+
+def covariance_type(cov: str, groups: Any, reweighted: bool) -> str:
+    require(isinstance(cov, str) and cov in COVARIANCES, "cov", cov, f"one of {COVARIANCES}")
+    if groups is not None:
+        require(cov in ("auto", "cluster"), "cov", cov, "'auto' or 'cluster' if groups are given")
+        return "cluster"
+    require(cov != "cluster", "groups", groups, "given for cov='cluster'")
+    if reweighted:
+        require(cov != "hessian", "cov", cov, "'auto' or 'robust' under sampling or class weights")
+    return ("robust" if reweighted else "hessian") if cov == "auto" else cov
+
+
+def check_match(problem: Problem, labels: list[Any], coef: np.ndarray, settings: Settings) -> None:
+    if problem.classes.tolist() != labels:
+        raise ValueError(f"y has the classes {problem.classes.tolist()}, but the model has {labels}.")
+    if problem.rows.n_features != coef.shape[1]:
+        raise ValueError(f"X has {problem.rows.n_features} features, but the model has {coef.shape[1]}.")
+    if not np.isfinite(coef).all():
+        raise ValueError("coef_ holds NaN or infinity. Fit the model again.")
+    penalty = settings.penalty(problem)
+    if penalty.l1.any() or penalty.l2.any():
+        raise ValueError(PENALISED)
+    if (held := (coef <= penalty.lower[:-1]) | (coef >= penalty.upper[:-1])).any():
+        names = coefficient_names(problem.encoder, coef.shape[1])[held.any(axis=0)].tolist()
+        raise ValueError(
+            f"The coefficients of {names} are at their bounds, where standard errors are not valid. "
+            "Fit without those bounds, or move the terms into the offset."
+        )
+
+
+def cluster_codes(groups: Any, rows: Rows) -> np.ndarray:
+    if not isinstance(rows, MemoryRows):
+        raise ValueError("Clustered errors need X in memory. Use cov='robust', or load the data.")
+    codes = encode_labels(groups, "groups")[1]
+    check_length(codes, rows.matrix.n_rows, "groups")
+    return codes
+
+
+def observations(rows: Rows, frequencies: Any, trials: Any) -> float:
+    if frequencies is None:
+        return rows.n_rows
+    counts = np.asarray(frequencies, np.float64)
+    if not counts.ndim:
+        return float(counts * rows.n_rows)
+    return float(counts.sum(where=trials is None or np.asarray(trials) > 0))
+
+
+def recentred(products: np.ndarray, source: Rows, rows: Rows) -> np.ndarray:
+    """Sums of outer products of the columns of `source`, for the same columns about the centre of `rows`."""
+    shift = np.eye(rows.n_features + 1)
+    shift[:-1, -1] = source.centre - rows.centre
+    shifts = np.kron(np.eye(rows.n_outputs), shift)
+    return shifts @ products @ shifts.T

@@ -1,0 +1,122 @@
+"""The inverse of the exact Hessian at an optimum, and which terms the data leave undetermined."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse as sp
+
+from fastlogreg.data.rows import Rows
+from fastlogreg.solvers.identification import INVOLVED, null_space
+from fastlogreg.solvers.stopping import SAFE_MOVE
+
+# A model further than this many standard errors from the optimum is refused. Fits end within half of it.
+FURTHEST = 0.1
+# Each Newton step takes separated rows about 1 further in log-odds, and at 18.5 they count as saturated.
+MOST_STEPS, LONGEST_MOVE = 60, 20
+
+
+class Terms:
+    """The figures that are reported: for each class against the base, the intercept and then the features."""
+
+    def __init__(self, rows: Rows, base: int) -> None:
+        self.rows, self.base = rows, base
+        n_features, n_blocks = rows.n_features, len(rows.class_totals) - 1
+        used = np.ones((rows.n_outputs, n_features + 1), bool)
+        used[:, -1] = rows.has_intercept
+        if rows.n_outputs > 1:
+            used[base] = False
+        self.used = used.ravel()
+        block = sp.eye_array(n_features, n_features + rows.has_intercept)
+        if rows.has_intercept:
+            block = sp.vstack([sp.csr_array(np.append(-rows.centre, 1)[None]), block])
+        sign = -1 if rows.n_outputs == 1 and base else 1
+        self.contrasts = sp.block_diag([sign * block] * n_blocks, format="csr")  # from the used coefficients
+
+    def values(self, coef: np.ndarray) -> np.ndarray:
+        return self.contrasts @ (coef if len(coef) == 1 else coef - coef[self.base]).ravel()[self.used]
+
+    def part(self, matrix: np.ndarray) -> np.ndarray:
+        return matrix[np.ix_(self.used, self.used)]
+
+    def covariance(self, inverse: np.ndarray, meat: np.ndarray | None) -> np.ndarray:
+        """From the Hessian's inverse, or the sandwich of `meat` between two of them."""
+        bread = self.contrasts @ inverse
+        product = self.contrasts @ bread.T if meat is None else bread @ self.part(meat) @ bread.T
+        return (product + product.T) / 2
+
+
+class Inverse(NamedTuple):
+    """A generalised inverse, found on a unit diagonal so that the columns' units do not matter."""
+
+    matrix: np.ndarray
+    scale: np.ndarray
+    null: np.ndarray
+
+    def undetermined(self, terms: Terms) -> np.ndarray:
+        scaled = terms.contrasts @ sp.diags_array(self.scale)
+        lengths = np.sqrt(scaled.power(2) @ np.ones(len(self.scale)))
+        return np.linalg.norm(scaled @ self.null, axis=1) > INVOLVED * lengths
+
+
+def invert(hessian: np.ndarray) -> Inverse:
+    scale, null = 1 / np.sqrt(np.where(hessian.diagonal() > 0, hessian.diagonal(), 1)), null_space(hessian)
+    projection = null @ null.T
+    factor = scipy.linalg.cho_factor(hessian * scale * scale[:, None] + projection)
+    inverse = scipy.linalg.cho_solve(factor, np.eye(len(scale))) - projection
+    return Inverse(inverse * scale * scale[:, None], scale, null)
+
+
+@dataclass(frozen=True)
+class Information:
+    loss: float
+    inverse: np.ndarray  # over `Terms.used`
+    reasons: np.ndarray  # for each term: "", "aliased" or "separated"
+    rank: int
+
+
+def information(terms: Terms, coef: np.ndarray, unit_weight: float) -> Information:
+    """Refuses `coef` unless it is the optimum. `unit_weight` is the weight that one observation carries.
+
+    A fit may stop before all separated rows are saturated. Their coefficients would then show finite errors
+    that mean nothing, so Newton steps are taken on a copy until no unsaturated row is still moving.
+    """
+    rows, used, moved = terms.rows, terms.used, np.zeros_like(coef)
+
+    def refuse_if_far(squared_distance: float) -> None:
+        if not squared_distance <= FURTHEST**2 * unit_weight:
+            raise ValueError(
+                "The model is not at its optimum on this data, so standard errors would be invalid. Pass the "
+                "same X, y, sample_weight, offset and trials as to `fit`. If you did, fit again with "
+                "penalty=None, and raise max_iter if that fit does not converge."
+            )
+
+    for _ in range(MOST_STEPS):
+        at = rows.evaluate(coef + moved, with_matrix=True)
+        curvature = at.curvature.unsaturated() if at.saturated else at.curvature
+        hessian, slope = terms.part(curvature.matrix()), at.gradient.ravel()[used]
+        inverse, step = invert(hessian), np.zeros(coef.shape)
+        step.flat[used] = -inverse.matrix @ slope
+        whole = (moved + step).ravel()[used]
+        if not moved.any():
+            refuse_if_far(whole @ hessian @ whole)
+        move = 2 * np.abs(step).max(axis=0) @ rows.reach
+        move = move if move <= SAFE_MOVE else curvature.largest_move(step)
+        if move <= SAFE_MOVE:
+            break
+        moved += step * min(1, LONGEST_MOVE / move)
+    refuse_if_far(whole @ hessian @ whole if move <= SAFE_MOVE else np.inf)
+
+    reasons, rank = np.full(len(slope), "", object), len(slope)
+    if inverse.null.size:
+        # A direction that only the saturated rows can see has separated them; one that none sees is an alias.
+        everywhere = inverse
+        if at.saturated:
+            everywhere = invert(terms.part(rows.evaluate(np.zeros_like(coef), True).curvature.matrix()))
+        unexplained = slope + hessian @ step.ravel()[used]
+        refuse_if_far(unexplained @ everywhere.matrix @ unexplained)
+        reasons[inverse.undetermined(terms)] = "separated"
+        reasons[everywhere.undetermined(terms)] = "aliased"
+        rank -= everywhere.null.shape[1]
+    return Information(at.loss, inverse.matrix, reasons, rank)

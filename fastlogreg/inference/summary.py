@@ -1,0 +1,185 @@
+"""A table of estimates with their uncertainty, and how it is printed."""
+
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+HEADINGS = ("coef", "std err", "z", "p", "[2.5%", "97.5%]", "odds ratio")
+EXPLANATIONS = {
+    "aliased": "the term is a linear combination of others. Drop one of them, or merge levels.",
+    "separated": "the term predicts some rows perfectly, so it has no finite estimate. Merge or drop it.",
+}
+# Clustered errors tend to be too small with fewer groups than this.
+FEW_GROUPS = 30
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Summary:
+    """Estimates and their uncertainty, from `model.summary`.
+
+    Arrays have an entry for each of `names`; with more than two classes, a row of them for each of
+    `classes[1:]`. A term that the data do not determine is NaN throughout.
+
+    Attributes
+    ----------
+    names : array of str
+        "intercept", if there is one, and then the model's `coef_names_`.
+    classes : array
+        The base class, and then the others.
+    coef, std_err, z, p_value, odds_ratio : arrays
+    reasons : array of str
+        "aliased" or "separated" where the figures are NaN, and otherwise empty.
+    cov : square array, over `coef.ravel()`
+    cov_type : {"hessian", "robust", "cluster"}
+    log_likelihood, null_log_likelihood, deviance, null_deviance, aic, bic, pseudo_r2 : float
+        Under sampling or class weights these rest on a pseudo-likelihood, and `aic` and `bic` are NaN.
+    n_obs, n_parameters, n_groups
+    """
+
+    names: np.ndarray
+    classes: np.ndarray
+    coef: np.ndarray
+    reasons: np.ndarray
+    cov: np.ndarray
+    cov_type: str
+    log_likelihood: float
+    null_log_likelihood: float
+    deviance: float
+    null_deviance: float
+    is_pseudo_likelihood: bool
+    n_obs: float
+    n_parameters: int
+    n_groups: int | None
+
+    @property
+    def std_err(self) -> np.ndarray:
+        return np.sqrt(np.maximum(self.cov.diagonal(), 0)).reshape(self.coef.shape)
+
+    @property
+    def z(self) -> np.ndarray:
+        return self.coef / self.std_err
+
+    @property
+    def p_value(self) -> np.ndarray:
+        return 2 * ndtr(-np.abs(self.z))
+
+    @property
+    def odds_ratio(self) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return np.exp(self.coef)
+
+    @property
+    def aic(self) -> float:
+        return self._criterion(2)
+
+    @property
+    def bic(self) -> float:
+        return self._criterion(float(np.log(self.n_obs)))
+
+    @property
+    def pseudo_r2(self) -> float:
+        """McFadden's."""
+        return 1 - self.log_likelihood / self.null_log_likelihood
+
+    def conf_int(self, level: float = 0.95) -> np.ndarray:
+        """Wald intervals for `coef`, with the lower and upper ends along a last axis."""
+        if not 0 < level < 1:
+            raise ValueError(f"level must lie between 0 and 1, such as 0.95. Got {level!r}.")
+        reach = -ndtri((1 - level) / 2) * self.std_err
+        return np.stack([self.coef - reach, self.coef + reach], axis=-1)
+
+    def to_frame(self, level: float = 0.95, backend: str = "pandas") -> Any:
+        """A "pandas", "polars" or "pyarrow" table with a row for each term, which pandas has as its index."""
+        import narwhals as nw
+
+        keys = {"term": self.names.tolist() * (len(self.classes) - 1)}
+        if len(self.classes) > 2:
+            keys = {"class": self.classes[1:].repeat(len(self.names)).tolist()} | keys
+        figures = {name: values.ravel() for name, values in self._figures(level).items()}
+        frame = nw.from_dict(keys | figures | {"reason": self.reasons.ravel().tolist()}, backend=backend)  # type: ignore[arg-type]
+        return nw.maybe_set_index(frame, list(keys)).to_native()
+
+    def __repr__(self) -> str:
+        tables = {
+            printable(title): [[printable(cell) for cell in line] for line in lines]
+            for title, lines in self._tables()
+        }
+        widths = np.max([[len(cell) for cell in line] for lines in tables.values() for line in lines], axis=0)
+        text = self._preamble()
+        for title, lines in tables.items():
+            text += ["", title]
+            for name, *figures, reason in lines:
+                cells = [name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), reason]
+                text.append("  ".join(cells).rstrip())
+        return "\n".join(text + [""] * bool(self._notes()) + self._notes())
+
+    def _repr_html_(self) -> str:
+        def row(tag: str, cells: list[str]) -> str:
+            return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+        def paragraph(lines: list[str]) -> str:
+            return f"<p>{'<br>'.join(map(escape, lines))}</p>"
+
+        tables = "".join(
+            f"<table><caption>{escape(title)}</caption><thead>{row('th', head)}</thead>"
+            f"<tbody>{''.join(row('td', line) for line in lines)}</tbody></table>"
+            for title, (head, *lines) in self._tables()
+        )
+        # The classes keep notebooks from reading names with "$" as formulas.
+        content = paragraph(self._preamble()) + tables + paragraph(self._notes())
+        return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
+
+    def _criterion(self, price: float) -> float:
+        return np.nan if self.is_pseudo_likelihood else price * self.n_parameters - 2 * self.log_likelihood
+
+    def _figures(self, level: float) -> dict[str, np.ndarray]:
+        lower, upper = np.moveaxis(self.conf_int(level), -1, 0)
+        tests = {name: getattr(self, name) for name in ("coef", "std_err", "z", "p_value")}
+        return tests | {"lower": lower, "upper": upper, "odds_ratio": self.odds_ratio}
+
+    def _preamble(self) -> list[str]:
+        errors = {
+            "hessian": "errors from the Hessian",
+            "robust": "robust (sandwich) errors",
+            "cluster": f"errors clustered in {self.n_groups} groups",
+        }
+        likelihood = "Pseudo-log-likelihood" if self.is_pseudo_likelihood else "Log-likelihood"
+        criteria = "" if self.is_pseudo_likelihood else f"AIC {self.aic:,.2f}   BIC {self.bic:,.2f}   "
+        return [
+            f"Logistic regression: {self.n_obs:,.15g} observations, {self.n_parameters} parameters, "
+            f"{errors[self.cov_type]}",
+            f"{likelihood} {self.log_likelihood:,.2f}   Deviance {self.deviance:,.2f}   "
+            f"Null deviance {self.null_deviance:,.2f}",
+            f"{criteria}Pseudo-R² (McFadden) {self.pseudo_r2:.4f}",
+        ]
+
+    def _tables(self) -> list[tuple[str, list[list[str]]]]:
+        """A title and lines of cells, for each class."""
+        base, *others = self.classes.tolist()
+        figures = np.stack(list(map(np.atleast_2d, self._figures(0.95).values())), axis=-1)
+        tables = []
+        for label, block, reasons in zip(others, figures, np.atleast_2d(self.reasons), strict=True):
+            lines = [["", *HEADINGS, ""]]
+            for name, values, reason in zip(self.names, block, reasons, strict=True):
+                lines.append([str(name), *(["NaN"] * len(values) if reason else formatted(*values)), reason])
+            tables.append((f"Log-odds of {label!r} against {base!r}", lines))
+        return tables
+
+    def _notes(self) -> list[str]:
+        notes = [f"{reason}: {why}" for reason, why in EXPLANATIONS.items() if (self.reasons == reason).any()]
+        if self.n_groups and self.n_groups < FEW_GROUPS:
+            notes.append(f"With only {self.n_groups} groups, clustered errors tend to be too small.")
+        return notes
+
+
+def formatted(coef: float, error: float, z: float, p: float, *others: float) -> list[str]:
+    p_value = "<0.0001" if p < 1e-4 else f"{p:.4f}"
+    return [f"{coef:#.4g}", f"{error:#.4g}", f"{z:.2f}", p_value, *(f"{value:#.4g}" for value in others)]
+
+
+def printable(text: str) -> str:
+    """Line breaks and terminal codes in a name are shown as escapes."""
+    return text if text.isprintable() else repr(text)[1:-1]
