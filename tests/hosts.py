@@ -210,13 +210,14 @@ def settings():
 def without_sklearn():
     import pickle
 
-    from fastlogreg import Encoder, LogisticRegression, NotFittedError, load
+    from fastlogreg import Encoder, LogisticRegression, LogisticRegressionCV, NotFittedError, load
 
     X, y = data(200, 5)
     model = LogisticRegression(encoder=Encoder()).set_params(C=2, encoder__missing="indicator")
     assert repr(model) == "LogisticRegression(C=2, encoder=Encoder(missing='indicator'))"
     np.testing.assert_raises(NotFittedError, model.predict, X)
     model.fit(X, y).save("model.flr")
+    assert LogisticRegressionCV(Cs=2).fit(X, y).score(X, y) > 0.7
     assert load("model.flr").score(X, y) == pickle.loads(pickle.dumps(model)).score(X, y) > 0.7
 
 

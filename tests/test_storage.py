@@ -13,8 +13,9 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import make_data
 from scipy.special import expit
+from sklearn.model_selection import KFold
 
-from fastlogreg import Encoder, LogisticRegression, NotFittedError, load
+from fastlogreg import Encoder, LogisticRegression, LogisticRegressionCV, NotFittedError, load
 
 X, y = make_data(80, 3)
 FRAME = pd.DataFrame({"age": np.where(X[:, 0] > 1, np.nan, X[:, 0]), "job": np.resize(["a", "é", None], 80)})
@@ -41,10 +42,12 @@ def rewrite(path, change):
 
 
 @pytest.mark.parametrize("classes", [2, 3])
-def test_everything_learned_comes_back(path, classes):
+@pytest.mark.parametrize("kind", [LogisticRegression, LogisticRegressionCV])
+def test_everything_learned_comes_back(path, kind, classes):
     X, y = make_data(80, 3, classes)
-    model = LogisticRegression().fit(X, y)
+    model = kind().fit(X, y)
     twin = reloaded(model, path)
+    assert type(twin) is kind
     np.testing.assert_equal(vars(twin), vars(model) | {"metadata_": None})
     assert_array_equal(twin.predict_proba(X), model.predict_proba(X))
     assert twin.coef_.flags.writeable
@@ -104,6 +107,13 @@ def test_parameters_keep_their_values_and_types(path, parameters):
     twin = reloaded(model, path)
     assert repr(twin.get_params()) == repr(model.get_params())
     assert_array_equal(twin.fit(X, y).coef_, model.coef_)
+
+
+def test_a_splitter_is_left_out_with_a_warning(path):
+    model = LogisticRegressionCV(Cs=2, cv=KFold(2), scoring="roc_auc").fit(X, y)
+    with pytest.warns(UserWarning, match="default cv, because a KFold"):
+        twin = reloaded(model, path)
+    assert (twin.cv, twin.score(X, y)) == (None, model.score(X, y))
 
 
 def test_random_state_goes_on_from_where_it_was(path):

@@ -211,7 +211,8 @@ class LogisticRegressionCV(Summarising, LinearClassifier):
         penalties = ("auto", "l1", "l2", "elasticnet")
         known = isinstance(self.penalty, str) and self.penalty in penalties
         require(known, "penalty", self.penalty, f"one of {penalties}")
-        ratios = np.asarray((0.0,) if self.l1_ratios is None else self.l1_ratios)
+        unset = self.l1_ratios is None and self.penalty != "elasticnet"
+        ratios = np.asarray((0.0,) if unset else self.l1_ratios)
         numbers = ratios.ndim == 1 and ratios.size and ratios.dtype.kind in "iuf"
         valid = numbers and ((ratios >= 0) & (ratios <= 1)).all()
         require(valid, "l1_ratios", self.l1_ratios, "a list of numbers from 0 to 1")
