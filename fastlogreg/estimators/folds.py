@@ -93,7 +93,7 @@ def training_fold(
     """`rows` are the whole problem's. `weights` are the user's, without class weights."""
     rows = rows.reweighted(counts * rows.target.weights if len(rows.target.weights) else counts)
     learned = whole.encoder
-    if not learned or not (learned.is_level_.any() or learned.missing == "indicator"):
+    if not learned or learned.passes_through:
         return Fold(replace(whole, rows=rows), settings, slice(None), slice(None))
 
     # The whole table has already drawn any warnings, and unseen levels are to be expected in a fold.

@@ -137,7 +137,7 @@ def path_margins(
     for first in range(0, len(coefs), n_models):
         coef = coefs[first : first + n_models].reshape(-1, rows.n_features)
         intercept = intercepts[first : first + n_models].ravel()
-        if fold.encoder and fold.encoder.is_level_.any():  # only the encoder can score an unseen level
+        if fold.encoder and not fold.encoder.passes_through:  # only the encoder can score an unseen level
             matrix, coef = fold.encoder.transform_for_scoring(take_rows(X, truth.rows), coef)
             margins = predict_rows(matrix, coef, intercept, None, MARGINS, n_jobs)
         else:

@@ -14,7 +14,7 @@ from fastlogreg.solvers.sgd import StochasticSteps
 from fastlogreg.solvers.stopping import HESSIAN_LIMIT, ROUND_OFF, STANDARD_ERROR_GAP, Progress, Result, Stop
 
 # Problems whose exact Hessian costs less than this are solved to round-off.
-TEXTBOOK_COST = 1e7
+TEXTBOOK_COST = 3e7
 # A Hessian is used if factoring it costs no more than this many passes, or next to nothing.
 FACTOR_PASSES, NEGLIGIBLE_FACTOR = 10, 300**3
 # A fit starts from that of a sample this many times smaller, if that has enough rows for each coefficient.

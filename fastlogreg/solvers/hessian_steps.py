@@ -16,7 +16,7 @@ from fastlogreg.solvers.quadratic import cholesky, coordinate_step, solve_factor
 TERMS_PER_COEFFICIENT = 30
 # Beyond that, a Hessian may cost this share of a pass; and any Hessian this cheap is exact.
 PASS_SHARE = 0.3
-NEGLIGIBLE_COST = 1e7
+NEGLIGIBLE_COST = 3e7
 # The Hessian is drawn afresh when a step leaves more than this share of the gap.
 POOR_PROGRESS = 0.01
 # A lower bound is drawn this much larger than should just prove the gap.
