@@ -157,7 +157,7 @@ def test_to_sklearn_through_onnx(classes):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("frame", [FRAME[["age", "time"]], FRAME, FRAME.mask(FRAME == X[0, 0])])
+@pytest.mark.parametrize("frame", [FRAME[["age", "time"]], FRAME, FRAME.replace(X[0, 0], np.nan)])
 def test_to_sklearn_reads_the_same_frames(frame):
     model = LogisticRegression(encoder=Encoder(missing="indicator") if frame.age.hasnans else None)
     expected = model.fit(frame, y).predict_proba(frame)
