@@ -1,5 +1,6 @@
 """A sparse matrix, as checked compressed rows."""
 
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -73,7 +74,13 @@ class SparseMatrix(Matrix):
             storage.n_features,
             int(storage.starts[-1]),
         )
-        self.centre = np.zeros(self.n_features) if centre is None else centre
+        if centre is not None:
+            self.centre = centre
+
+    @cached_property
+    def centre(self) -> np.ndarray:  # type: ignore[override]
+        """Made on demand, so that reading a few rows costs their entries and not their width."""
+        return np.zeros(self.n_features)
 
     @classmethod
     def from_scipy(cls, X: Any, n_jobs: int | None, has_intercept: bool = False) -> Self:

@@ -170,6 +170,13 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
             coef = np.pad(coef, ((0, 0), (0, 1)))[:, [known.get(name, -1) for name in names]]  # new ones: 0
         return (coef, intercept) if coef.shape[1] == rows.n_features else None
 
+    def _check_width(self, found: int, expected: int) -> None:
+        if found != expected:
+            raise ValueError(
+                f"X has {found} features, but {type(self).__name__} is expecting {expected} "
+                "features as input."
+            )
+
     def _predict(self, X: Any, offset: Any, kind: int) -> np.ndarray:
         coef, intercept = self._stored_coefficients()
         if offset is None and getattr(self, "needs_offset_", False):
@@ -181,11 +188,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
             X, coef = encoder.transform_for_scoring(X, coef if type(coef) is np.ndarray else coef.toarray())
         else:
             X = check_matrix(X)
-            if X.shape[1] != coef.shape[1]:
-                raise ValueError(
-                    f"X has {X.shape[1]} features, but {type(self).__name__} is expecting {coef.shape[1]} "
-                    "features as input."
-                )
+            self._check_width(X.shape[1], coef.shape[1])
             if type(coef) is not np.ndarray:
                 X, coef = with_dense_coef(X, coef, self.n_jobs)
         offsets = check_offsets(offset, X.shape[0], len(intercept))
@@ -195,6 +198,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         """Replace all that an earlier fit learned."""
         for name in [name for name in vars(self) if is_learned(name)]:
             delattr(self, name)
+        self.__dict__.pop("_stream", None)
         self.__dict__.update(attributes)
 
     def __sklearn_tags__(self) -> Any:

@@ -60,6 +60,7 @@ def fitted_attributes(problem: Problem, result: Result, progress: Progress) -> d
         "classes_": problem.classes,
         "encoder_": problem.encoder,
         "n_features_in_": problem.encoder.n_features_in_ if problem.encoder else problem.rows.n_features,
+        "weight_seen_": float(problem.rows.class_totals.sum()),
         "needs_offset_": problem.has_offset,
         "n_iter_": np.array([len(progress.entries) - 1], np.int32),
         "converged_": result.status is Status.CONVERGED,

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from fastlogreg.estimators.classifier import LinearClassifier
+from fastlogreg.estimators.online import OnlineClassifier
 from fastlogreg.estimators.fitting import centred, fitted_attributes, fitting, warn_unless_converged
 from fastlogreg.estimators.settings import Settings, resolve_penalty
 from fastlogreg.estimators.summarising import Summarising
@@ -13,7 +13,7 @@ from fastlogreg.inputs.problem import Problem, read_problem
 from fastlogreg.solvers.choice import solve
 
 
-class LogisticRegression(Summarising, LinearClassifier):
+class LogisticRegression(Summarising, OnlineClassifier):
     """Binary or multinomial logistic regression that reaches the optimum, or warns.
 
     It minimises the weighted sum of the rows' log-losses plus
@@ -66,6 +66,8 @@ class LogisticRegression(Summarising, LinearClassifier):
         Learned, if X was a data frame.
     needs_offset_ : bool
         Whether the model was fitted with an offset.
+    weight_seen_ : float
+        The total weight of the rows learned, by `fit` and any `partial_fit` since.
     converged_ : bool
     solver_ : str
         The solver that ran.

@@ -28,6 +28,9 @@ class Reading:
     drop_reference: bool = False
     learned: Encoder | None = None  # a fitted model's, to be used as it is
 
+    def encodes(self, X: Any) -> bool:
+        return is_frame(X) or (self.encoder is not None and isinstance(X, np.ndarray | list))
+
     def new_encoder(self) -> Encoder:
         return Encoder() if self.encoder is None else type(self.encoder)(**self.encoder.get_params())
 
@@ -127,7 +130,7 @@ def read_problem(
     X: Any, y: Any, reading: Reading, sample_weight: Any = None, offset: Any = None, trials: Any = None
 ) -> Problem:
     outcomes, encoder = read_outcomes(y, sample_weight, trials), None
-    if is_frame(X) or (reading.encoder is not None and isinstance(X, np.ndarray | list)):
+    if reading.encodes(X):
         check_length(outcomes.labels, len(X), "y")
         if encoder := reading.learned:
             X = encoder.encode(X)

@@ -1,0 +1,185 @@
+"""Two learners for streams. Each stands a quadratic in for the loss of the rows that it has seen, and moves
+to the minimum of that, the new rows' loss and the penalty. So the penalty counts once, as it does in a fit.
+"""
+
+from copy import copy
+from typing import Self
+
+import numpy as np
+
+from fastlogreg.data.batches import Batch, learn_rows
+from fastlogreg.data.rows import Rows
+from fastlogreg.kernels.online import VALUE, Summary
+from fastlogreg.solvers.choice import sample_fit
+from fastlogreg.solvers.newton import Point, is_safe, line_search
+from fastlogreg.solvers.penalty import Penalty, inner
+from fastlogreg.solvers.quadratic import cholesky, coordinate_step, solve_factored, with_ridge
+
+# Rows gathered for one update: enough to judge columns by, and to pay for factoring a Hessian.
+BLOCK_ROWS, BLOCK_ROWS_PER_COEFFICIENT = 256, 2
+# The Hessians' sampling errors average out over blocks, so later blocks need fewer terms.
+FIRST_TERMS_PER_COEFFICIENT, TERMS_PER_COEFFICIENT, FEWEST_TERMS = 100, 10, 2000
+# Each block's move is damped as by this much curvature in a column's furthest row, which keeps a separable
+# block from running away. The next block takes up what was left.
+DAMPING = 0.01
+MOST_STEPS = 30
+PEEKED_ROWS, PEEKED_ENTRIES = 1024, 2**21
+
+
+class BlockLearner:
+    """Recursive Newton, for few coefficients: the quadratic has a full Hessian."""
+
+    def __init__(
+        self, coef: np.ndarray, inherited: float, has_intercept: bool, batch_size: int | None
+    ) -> None:
+        """`coef` ends with the intercept, and was fitted to rows of total weight `inherited`."""
+        self.coef, self.anchor, self.inherited, self.has_intercept = coef, coef, inherited, has_intercept
+        self.wanted_rows = batch_size or max(BLOCK_ROWS, BLOCK_ROWS_PER_COEFFICIENT * coef.size)
+        self.slope, self.hessian = np.zeros(coef.shape), np.zeros((coef.size, coef.size))
+        self.centre: np.ndarray | None = None
+        self.seen = 0.0
+
+    def copy(self) -> Self:
+        return copy(self)  # learning replaces arrays, and never writes to them
+
+    def coefficients(self) -> np.ndarray:
+        return self.coef.copy() if self.centre is None else shifted(self.coef, -self.centre)
+
+    def learn(self, batch: Batch, penalty: Penalty) -> None:
+        rows = batch.rows(self.has_intercept, self.centre)
+        seen, coef, anchor, slope = self.seen + batch.weight, self.coef, self.anchor, self.slope
+        if self.centre is None:
+            coef = anchor = penalty.clip(penalty.balanced(shifted(coef, rows.centre)))
+            if self.inherited:  # the earlier fit ended where loss and penalty balance
+                slope = -penalty.l2 * coef - penalty.l1 * np.sign(coef)
+        per_coefficient = max(FIRST_TERMS_PER_COEFFICIENT * batch.weight / seen, TERMS_PER_COEFFICIENT)
+        n_terms = max(per_coefficient * coef.size, FEWEST_TERMS)
+        at = rows.evaluate(coef)
+        hessian = at.curvature.matrix(n_terms)
+
+        # The inherited rows are gone, so their Hessian is taken to be like that of the stream.
+        damping = DAMPING * batch.weight / rows.n_rows * np.where(rows.reach > 0, rows.reach, 1) ** 2
+        prior, prior_slope = self.hessian + np.diag(np.tile(damping, len(coef))), slope
+        if self.inherited:
+            inherited = (self.hessian + hessian) * (self.inherited / seen)
+            prior, prior_slope = prior + inherited, slope + product(inherited, coef - anchor)
+
+        def visit(x: np.ndarray) -> Point:
+            here, bend = at if x is coef else rows.evaluate(x), product(prior, x - coef)
+            # Adding `seen` keeps the objective positive, and about as large as the loss that it stands for.
+            objective = here.loss + inner(x - coef, prior_slope + bend / 2) + penalty.value(x) + seen
+            return Point(x, objective, here._replace(gradient=here.gradient + prior_slope + bend))
+
+        point = visit(coef)
+        if seen == batch.weight and not self.inherited:
+            guess = sample_fit(rows, penalty, "auto")
+            point = point if guess is None else min(point, visit(guess), key=lambda one: one.objective)
+        for steps_left in range(MOST_STEPS, -1, -1):
+            hessian = hessian if point.coef is coef else point.at.curvature.matrix(n_terms)
+            step, decrease = newton_step(hessian + prior, point, penalty)
+            if is_settled(rows, point, step, decrease):
+                break
+            if not steps_left or (found := line_search(visit, penalty, point, step)) is None:
+                step = np.zeros_like(step)
+                break
+            point = found
+
+        own_gradient = point.at.gradient - prior_slope - product(prior, point.coef - coef)
+        end = penalty.clip(point.coef + step)
+        slope = slope + product(self.hessian, end - coef) + own_gradient + product(hessian, step)
+        hessian += self.hessian
+        vars(self).update(
+            coef=end, anchor=anchor, slope=slope, hessian=hessian, centre=rows.centre, seen=seen
+        )
+
+
+def is_settled(rows: Rows, point: Point, step: np.ndarray, decrease: float) -> bool:
+    """Whether the step is within the noise of sampling, and short enough to trust without a look."""
+    return decrease <= step.size * rows.class_totals.sum() / rows.n_rows and is_safe(rows, point, step)
+
+
+def newton_step(hessian: np.ndarray, point: Point, penalty: Penalty) -> tuple[np.ndarray, float]:
+    matrix, slope = with_ridge(hessian, penalty), point.at.gradient + penalty.l2 * point.coef
+    if not penalty.is_smooth:
+        return coordinate_step(matrix, slope, point.coef, penalty)
+    step = -solve_factored(cholesky(matrix), slope.ravel()).reshape(slope.shape)
+    return step, -inner(step, slope) / 2
+
+
+def product(matrix: np.ndarray, coef: np.ndarray) -> np.ndarray:
+    return (matrix @ coef.ravel()).reshape(coef.shape)
+
+
+def shifted(coef: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    """The same model for columns less `centre`."""
+    return np.column_stack([coef[:, :-1], coef[:, -1] + coef[:, :-1] @ centre])
+
+
+class RowLearner:
+    """Implicit SGD with a rate for each coefficient: the quadratic is diagonal."""
+
+    def __init__(self, coef: np.ndarray, inherited: float, has_intercept: bool, rate: float | None) -> None:
+        self.start, self.inherited, self.has_intercept, self.rate = coef, inherited, has_intercept, rate
+        self.summary: Summary | None = None
+        self.penalty: Penalty | None = None
+        self.seen = 0.0
+
+    @property
+    def wanted_rows(self) -> int:
+        return BLOCK_ROWS if self.summary is None else 1
+
+    def copy(self) -> Self:
+        twin = copy(self)
+        twin.summary = self.summary and self.summary._replace(state=self.summary.state.copy())
+        return twin
+
+    def coefficients(self) -> np.ndarray:
+        if self.summary is None:
+            return self.start.copy()
+        coef, common = self.summary.state[:, :, VALUE].copy().T, self.summary.common
+        if self.has_intercept:
+            coef[:, -1] -= coef[:, common[:-1]] @ self.summary.centres[:-1]
+        return coef
+
+    def learn(self, batch: Batch, penalty: Penalty) -> None:
+        matrix = batch.matrix()
+        if self.summary is None:
+            self.summary, self.start = self.first_summary(batch, matrix.n_entries, penalty), np.empty(0)
+        if penalty is not self.penalty:
+            table = np.column_stack([penalty.l1, penalty.l2, penalty.lower, penalty.upper])
+            self.summary, self.penalty = self.summary._replace(penalty=table), penalty
+        if not self.summary.state.flags.writeable:  # unpickled from a read-only memory map
+            self.summary = self.summary._replace(state=np.array(self.summary.state))
+        learn_rows(matrix, batch, self.summary, self.seen)
+        self.seen += batch.weight
+
+    def first_summary(self, batch: Batch, n_entries: int, penalty: Penalty) -> Summary:
+        """Judge the columns by the first batch."""
+        count = PEEKED_ENTRIES * len(batch.labels) // max(1, n_entries)
+        X, weights = batch.some(min(max(count, 16), PEEKED_ROWS))
+        coef, (n_rows, n_features) = penalty.clip(self.start), X.shape
+        common = np.flatnonzero(2 * np.bincount(X.indices, minlength=n_features) > n_rows)
+        values = X[:, common].toarray()
+        # Clipping keeps a sentinel from becoming a column's centre and scale.
+        values = np.clip(values, *np.quantile(values, [0.01, 0.99], axis=0, method="nearest"))
+        centres = values.mean(axis=0) * self.has_intercept
+        squares = np.mean((values - centres) ** 2, axis=0)
+        squares = np.where(np.ptp(values, axis=0) > 0, squares, values[0] ** 2)
+
+        curvature = np.zeros(len(coef))
+        if self.inherited:
+            few = Batch(X, np.zeros(n_rows), weights, batch.n_classes, batch.n_jobs).rows(
+                True, np.zeros(n_features)
+            )
+            curvature = few.evaluate(coef).curvature.moments()[1][:, -1] / weights.sum()
+        state = np.zeros((n_features + 1, len(coef), 3))
+        state[:, :, VALUE] = coef.T
+        if self.has_intercept:
+            state[-1, :, VALUE] += coef[:, common] @ centres
+            common, centres, squares = np.r_[common, n_features], np.r_[centres, -1], np.r_[squares, 1]
+        slots = np.full(n_features + 1, -1, np.int32)
+        slots[common] = np.arange(len(common))
+        unit = float(weights.mean())
+        memory = unit / self.rate if self.rate else np.inf
+        inherited = curvature * self.inherited
+        return Summary(state, np.empty((0, 4)), common, centres, squares, slots, inherited, memory, unit)
