@@ -4,8 +4,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from fastlogreg.estimators.online import OnlineClassifier
 from fastlogreg.estimators.fitting import centred, fitted_attributes, fitting, warn_unless_converged
+from fastlogreg.estimators.online import OnlineClassifier
 from fastlogreg.estimators.settings import Settings, resolve_penalty
 from fastlogreg.estimators.summarising import Summarising
 from fastlogreg.inputs.encoder import Encoder

@@ -16,7 +16,19 @@ from fastlogreg.inputs.increments import read_classes, read_increment
 from fastlogreg.inputs.problem import check_size
 
 # The parameters that `partial_fit` depends on. They are checked again only when one has been replaced.
-PARAMETERS = ["penalty", "C", "l1_ratio", "fit_intercept", "class_weight", "n_jobs", "penalty_factor", "bounds", "standardize", "batch_size", "learning_rate"]
+PARAMETERS = [
+    "penalty",
+    "C",
+    "l1_ratio",
+    "fit_intercept",
+    "class_weight",
+    "n_jobs",
+    "penalty_factor",
+    "bounds",
+    "standardize",
+    "batch_size",
+    "learning_rate",
+]
 COEFFICIENTS = ("coef_", "intercept_")
 
 
@@ -57,7 +69,7 @@ class OnlineClassifier(LinearClassifier):
             Every label that the stream may hold. Required in the first call.
         sample_weight : array of shape (n_samples,), default=None
         """
-        known = vars(self)
+        known = self.__dict__
         stream, parameters = known.get("_stream"), [known[name] for name in PARAMETERS]
         if stream and all(map(is_, parameters, self._checked)):
             settings, schedule = stream.settings, stream.schedule
@@ -92,9 +104,7 @@ class OnlineClassifier(LinearClassifier):
         ):
             coef = np.column_stack(self._coefficients()) if started else np.zeros((n_outputs, X.shape[1] + 1))
             if len(coef) != n_outputs or not np.isfinite(coef).all():
-                raise ValueError(
-                    f"coef_ and intercept_ must be finite, and have {n_outputs} row(s)."
-                )
+                raise ValueError(f"coef_ and intercept_ must be finite, and have {n_outputs} row(s).")
             stream = Stream(coef, seen, settings, schedule, encoder)
         self._check_width(X.shape[1], stream.columns.n_features)
         batch = Batch(X, labels, weights, len(classes), settings.reading.n_jobs)
@@ -113,7 +123,7 @@ class OnlineClassifier(LinearClassifier):
         return not all(map(np.array_equal, self._coefficients(), stream.read()))
 
     def _begin(self, stream: Stream, classes: np.ndarray, encoder: Encoder | None) -> None:
-        vars(self).update(
+        self.__dict__.update(
             _stream=stream,
             classes_=classes,
             encoder_=encoder,

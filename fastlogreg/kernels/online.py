@@ -33,6 +33,7 @@ class Summary(NamedTuple):
     inherited: np.ndarray  # by output, the total curvature of rows that were fitted before the stream
     memory: float  # the most curvature kept, for a column of ones
     unit: float  # a usual row's weight
+    kept: float
 
 
 @inlined
@@ -149,7 +150,7 @@ def learn(
                 new = min(max(pull * inverse, terms[LOWER]), terms[UPPER])
                 # The row says less about this coefficient, the less certain its others are.
                 others = max(variance[k] - x * x * inverse, 0.0)
-                gain = curvature[k] * x * x / (1 + curvature[k] * others)
+                gain = summary.kept * curvature[k] * x * x / (1 + curvature[k] * others)
                 cells[k, VALUE], cells[k, SLOPE] = new, slope + bend * (new - old)
                 cells[k, CURVATURE] = bend + gain if bend < most else bend
     return seen

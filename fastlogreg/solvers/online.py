@@ -23,6 +23,7 @@ FIRST_TERMS_PER_COEFFICIENT, TERMS_PER_COEFFICIENT, FEWEST_TERMS = 100, 10, 2000
 # block from running away. The next block takes up what was left.
 DAMPING = 0.01
 MOST_STEPS = 30
+KEPT = 1.0
 PEEKED_ROWS, PEEKED_ENTRIES = 1024, 2**21
 
 
@@ -34,10 +35,14 @@ class BlockLearner:
     ) -> None:
         """`coef` ends with the intercept, and was fitted to rows of total weight `inherited`."""
         self.coef, self.anchor, self.inherited, self.has_intercept = coef, coef, inherited, has_intercept
-        self.wanted_rows = batch_size or max(BLOCK_ROWS, BLOCK_ROWS_PER_COEFFICIENT * coef.size)
+        self.block_rows = batch_size or max(BLOCK_ROWS, BLOCK_ROWS_PER_COEFFICIENT * coef.size)
         self.slope, self.hessian = np.zeros(coef.shape), np.zeros((coef.size, coef.size))
         self.centre: np.ndarray | None = None
         self.seen = 0.0
+
+    @property
+    def wanted_rows(self) -> int:
+        return max(self.block_rows, BLOCK_ROWS) if self.centre is None else self.block_rows
 
     def copy(self) -> Self:
         return copy(self)  # learning replaces arrays, and never writes to them
@@ -46,7 +51,8 @@ class BlockLearner:
         return self.coef.copy() if self.centre is None else shifted(self.coef, -self.centre)
 
     def learn(self, batch: Batch, penalty: Penalty) -> None:
-        rows = batch.rows(self.has_intercept, self.centre)
+        alone = self.centre is None and len(batch.labels) == 1  # centred, it would move only the intercept
+        rows = batch.rows(self.has_intercept, np.zeros(batch.X.shape[1]) if alone else self.centre)
         seen, coef, anchor, slope = self.seen + batch.weight, self.coef, self.anchor, self.slope
         if self.centre is None:
             coef = anchor = penalty.clip(penalty.balanced(shifted(coef, rows.centre)))
@@ -182,4 +188,4 @@ class RowLearner:
         unit = float(weights.mean())
         memory = unit / self.rate if self.rate else np.inf
         inherited = curvature * self.inherited
-        return Summary(state, np.empty((0, 4)), common, centres, squares, slots, inherited, memory, unit)
+        return Summary(state, np.empty((0, 4)), common, centres, squares, slots, inherited, memory, unit, KEPT)
