@@ -33,7 +33,7 @@ class Summary(NamedTuple):
     inherited: np.ndarray  # by output, the total curvature of rows that were fitted before the stream
     memory: float  # the most curvature kept, for a column of ones
     unit: float  # a usual row's weight
-    kept: float
+    square: float  # a usual entry's, outside `common`
 
 
 @inlined
@@ -129,20 +129,22 @@ def learn(
             x, cells, terms = values[a], state[columns[a]], penalty[columns[a]]
             if cells[0, CURVATURE] == 0:
                 # A column first met after rows of weight t is in about 1/t of the inherited rows.
-                square, share = (summary.squares[a], 1.0) if a < n_common else (x * x, weight / seen)
-                least = square * summary.unit * n / FIRST_VARIANCE - terms[L2]
+                scale = summary.squares[a] if a < n_common else max(x * x, summary.square)
+                share = 1.0 if a < n_common else weight / seen
+                least = scale * summary.unit * n / FIRST_VARIANCE - terms[L2]
                 for k in range(len(margin)):
-                    cells[k, CURVATURE] = max(least, square * share * summary.inherited[k], LEAST_CURVATURE)
+                    cells[k, CURVATURE] = max(least, scale * share * summary.inherited[k], LEAST_CURVATURE)
                     if summary.inherited[k]:  # the earlier fit ended where loss and penalty balance
                         cells[k, SLOPE] = -terms[L2] * cells[k, VALUE] - terms[L1] * np.sign(cells[k, VALUE])
             for k in range(len(margin)):
                 margin[k] += x * cells[k, VALUE]
-                if cells[k, VALUE] != 0 or terms[L1] == 0:
-                    variance[k] += x * x / (cells[k, CURVATURE] + terms[L2])
+                # L1 will probably keep a zero in place, so it counts only if it could go far.
+                excused = FIRST_VARIANCE / (n * weight) if cells[k, VALUE] == 0 and terms[L1] > 0 else 0.0
+                variance[k] += max(x * x / (cells[k, CURVATURE] + terms[L2]) - excused, 0.0)
         settle(target.labels[i], weight, work, chances, spare)
         for a in range(n):
             x, cells, terms = values[a], state[columns[a]], penalty[columns[a]]
-            most = summary.memory * (summary.squares[a] if a < n_common else x * x)
+            most = summary.memory * (summary.squares[a] if a < n_common else max(x * x, summary.square))
             for k in range(len(margin)):
                 old, bend, slope = cells[k, VALUE], cells[k, CURVATURE], cells[k, SLOPE] + residual[k] * x
                 pull, inverse = bend * old - slope, 1 / (bend + terms[L2])
@@ -150,7 +152,7 @@ def learn(
                 new = min(max(pull * inverse, terms[LOWER]), terms[UPPER])
                 # The row says less about this coefficient, the less certain its others are.
                 others = max(variance[k] - x * x * inverse, 0.0)
-                gain = summary.kept * curvature[k] * x * x / (1 + curvature[k] * others)
+                gain = curvature[k] * x * x / (1 + curvature[k] * others)
                 cells[k, VALUE], cells[k, SLOPE] = new, slope + bend * (new - old)
                 cells[k, CURVATURE] = bend + gain if bend < most else bend
     return seen

@@ -1,6 +1,7 @@
 """One epoch of SVRG (Johnson and Zhang, 2013), in coordinates where the data's curvature sets the rate."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 from scipy.linalg import lapack
@@ -35,18 +36,19 @@ class Schedule:
 
 
 class Geometry:
-    """The columns' curvature at a point, and how often an epoch should visit each row."""
+    """The columns' curvature at a point, or else their variance, and how often to visit each row."""
 
-    def __init__(self, rows: MemoryRows, point: Point) -> None:
-        assert isinstance(point.at.curvature, MemoryCurvature)
-        weights, curvature = rows.weights, point.at.curvature.diagonal_weights.sum(axis=0)
-        curvature += weights * max(CURVATURE_FLOOR * curvature.sum() / weights.sum(), LEAST_CURVATURE)
+    def __init__(self, rows: MemoryRows, point: Point | None) -> None:
+        curvature = weights = rows.weights
+        if point:
+            curvature = cast(MemoryCurvature, point.at.curvature).diagonal_weights.sum(axis=0)
+            curvature += weights * max(CURVATURE_FLOOR * curvature.sum() / weights.sum(), LEAST_CURVATURE)
         firsts, seconds = (sums[0] for sums in MemoryCurvature(rows, curvature[None]).moments())
         self.rows, self.shift = recentred(rows, firsts[:-1] / curvature.sum())
-        self.total = curvature.sum()
+        total = curvature.sum()
         # The floor covers a constant column, whose variance is lost in cancellation.
-        self.diagonal = np.maximum(seconds - self.total * np.append(self.shift, 0) ** 2, 1e-12 * seconds)
-        scales = np.divide(self.total, self.diagonal, out=np.zeros(len(seconds)), where=self.diagonal > 0)
+        self.diagonal = np.maximum(seconds - total * np.append(self.shift, 0) ** 2, 1e-12 * seconds)
+        scales = np.divide(total, self.diagonal, out=np.zeros(len(seconds)), where=self.diagonal > 0)
         # A row that is far out or heavy would force a small rate, unless it is split among several batches.
         importance = curvature * row_norms(self.rows, scales[:-1])
         copies = np.maximum(np.rint(importance * (rows.n_rows / importance.sum())), weights > 0)
@@ -64,7 +66,7 @@ class ScaledEpoch:
         schedule: Schedule,
         random: np.random.Generator,
     ) -> None:
-        geometry, self.penalty = Geometry(rows, point), penalty
+        geometry, self.penalty = Geometry(rows, None if schedule.learning_rate else point), penalty
         self.shift = np.append(geometry.shift, 0)
         self.epoch = Epoch(geometry.rows, geometry.copies, schedule.batch_size or SMALL_BATCH, random)
         visits = self.epoch.visits()
@@ -75,7 +77,7 @@ class ScaledEpoch:
             usual_row = visits[~self.idle].sum() / len(self.epoch.order)  # in case the probed are saturated
             self.rates = rates / max(self.stiffness(rates, point, random), usual_row)
         else:
-            self.rates = rates * (schedule.learning_rate * geometry.total / rows.class_totals.sum())
+            self.rates = rates * schedule.learning_rate
         self.norm = np.sqrt(geometry.diagonal)
 
     def centred(self, coef: np.ndarray, sign: int = 1) -> np.ndarray:

@@ -80,7 +80,8 @@ def minimise(
             )
         if iteration == stop.max_iter:
             break
-        found = line_search(visit, penalty, point, step)
+        plain = getattr(stepper, "plain", False)  # gradient descent at a rate that the user has set
+        found = visit(penalty.clip(point.coef + step)) if plain else line_search(visit, penalty, point, step)
         if found is None and not stepper.retry():
             return Result(point.coef, Status.STALLED, stepper.method)
         point = found or point

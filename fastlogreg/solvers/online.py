@@ -23,7 +23,6 @@ FIRST_TERMS_PER_COEFFICIENT, TERMS_PER_COEFFICIENT, FEWEST_TERMS = 100, 10, 2000
 # block from running away. The next block takes up what was left.
 DAMPING = 0.01
 MOST_STEPS = 30
-KEPT = 1.0
 PEEKED_ROWS, PEEKED_ENTRIES = 1024, 2**21
 
 
@@ -165,6 +164,8 @@ class RowLearner:
         X, weights = batch.some(min(max(count, 16), PEEKED_ROWS))
         coef, (n_rows, n_features) = penalty.clip(self.start), X.shape
         common = np.flatnonzero(2 * np.bincount(X.indices, minlength=n_features) > n_rows)
+        rare = X.data[~np.isin(X.indices, common)]
+        square = float(np.median(rare**2)) if len(rare) else 0.0
         values = X[:, common].toarray()
         # Clipping keeps a sentinel from becoming a column's centre and scale.
         values = np.clip(values, *np.quantile(values, [0.01, 0.99], axis=0, method="nearest"))
@@ -188,4 +189,6 @@ class RowLearner:
         unit = float(weights.mean())
         memory = unit / self.rate if self.rate else np.inf
         inherited = curvature * self.inherited
-        return Summary(state, np.empty((0, 4)), common, centres, squares, slots, inherited, memory, unit, KEPT)
+        return Summary(
+            state, np.empty((0, 4)), common, centres, squares, slots, inherited, memory, unit, square
+        )

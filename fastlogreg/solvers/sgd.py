@@ -17,7 +17,7 @@ STALE_DECREASE, STALE_EPOCHS = 0.02, 30
 REMEMBERED_EPOCHS = 10
 # After a proof has failed, the next waits until the estimated gap is this many times smaller.
 PROOF_BACKOFF = 4
-LEAST_CAUTION = 1e-3
+LEAST_CAUTION, RECOVERY = 1e-3, 1.1
 # With a given rate, an epoch that ends this many times above the first objective has diverged.
 DIVERGED = 2
 
@@ -38,6 +38,8 @@ class StochasticSteps:
             batch_cost = size * rows.n_outputs * rows.n_entries / rows.n_rows
             self.whiten &= size < rows.n_rows
             self.whiten &= rows.n_coefficients**2 <= max(STEP_COST_RATIO * batch_cost, NEGLIGIBLE_STEP)
+        # With all the rows in a batch and a given rate, nothing is left to choose: it is gradient descent.
+        self.plain = schedule.learning_rate is not None and (size or 0) >= rows.n_rows
         self.caution, self.patience = 1.0, 1.0
         self.scaled: ScaledEpoch | None = None
         self.scaled_at = np.inf, max_iter  # the objective, and the epochs left
@@ -54,7 +56,7 @@ class StochasticSteps:
             self.first_objective = point.objective
         else:
             estimate = self.last[0].objective - point.objective
-            self.review(point, *self.last, allowed_gap)
+            self.review(point, *self.last)
         if self.whiten:
             whitened = WhitenedEpoch(self.rows, self.penalty, point, self.caution)
             estimate = whitened.gap
@@ -71,15 +73,13 @@ class StochasticSteps:
         self.last = point, step
         return Proposal(step)
 
-    def review(self, point: Point, before: Point, step: np.ndarray, allowed_gap: float) -> None:
+    def review(self, point: Point, before: Point, step: np.ndarray) -> None:
         """Take more care if the last step had to be cut short, and less again if not."""
         taken = point.coef - before.coef
         if inner(taken, taken) > 0.9 * inner(step, step):
-            self.caution = min(1, self.caution * 1.1) if self.whiten else self.caution
-        elif len(self.memory) > 1:
-            self.memory.clear()
-        else:
-            self.caution /= 2
+            self.caution = min(1, self.caution * RECOVERY) if self.whiten else self.caution
+        elif not self.plain:
+            self.caution /= 1 if len(self.memory) > 1 else 2  # an extrapolation takes the blame first
             self.memory.clear()
 
     def run_scaled(self, point: Point) -> np.ndarray:
@@ -100,7 +100,11 @@ class StochasticSteps:
                     f"SGD diverged with learning_rate={rate:g}: one epoch took the objective from "
                     f"{point.objective:.6g} to {objective:.6g}. Lower learning_rate, or leave it at 'auto'."
                 )
-        return self.extrapolated(point, end, self.scaled.norm) if np.isfinite(end).all() else end
+        return (
+            self.extrapolated(point, end, self.scaled.norm)
+            if np.isfinite(end).all() and not self.plain
+            else end
+        )
 
     def extrapolated(self, point: Point, end: np.ndarray, norm: np.ndarray) -> np.ndarray:
         """Anderson acceleration: the blend of recent epochs whose moves most nearly cancel."""
