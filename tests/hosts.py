@@ -68,12 +68,27 @@ def in_forked_pool(function):
         return pool.map_async(function, range(2)).get(HANG_SECONDS / 2)
 
 
+def kernels_in_memory():
+    return [len(found.signatures) for found in gc.get_objects() if type(found) is CPUDispatcher]
+
+
+def precompiled():
+    from fastlogreg import LogisticRegression, precompile
+
+    precompile(dtypes=["float64"], sparse=False, multinomial=False)
+    before = sum(kernels_in_memory())
+    for X, y in (data(), data(300, 4)):
+        model = LogisticRegression(class_weight="balanced").fit(np.asfortranarray(X), y)
+        model.predict(X[:1])
+        model.set_params(l1_ratio=1).fit(X, y).predict_log_proba(X)
+    assert sum(kernels_in_memory()) == before
+
+
 def importing():
     threads = psutil.Process().num_threads()
     import fastlogreg  # noqa: F401
 
-    kernels = [found for found in gc.get_objects() if type(found) is CPUDispatcher]
-    assert kernels and not any(kernel.signatures for kernel in kernels)
+    assert set(kernels_in_memory()) == {0}
     assert psutil.Process().num_threads() == threads
     assert not {"pandas", "polars", "matplotlib", "dask", "narwhals", "joblib", "tqdm"} & sys.modules.keys()
     job(shape=(500, 10))

@@ -42,3 +42,7 @@ def test_importing_and_small_fits_start_nothing(tmp_path):
 
 def test_scikit_learn_is_optional(tmp_path):
     run_host("without_sklearn", "omp", tmp_path)
+
+
+def test_precompile_leaves_ordinary_fits_nothing_to_compile(tmp_path):
+    run_host("precompiled", "omp", tmp_path)

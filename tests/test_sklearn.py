@@ -109,6 +109,12 @@ def test_a_penalty_that_contradicts_l1_ratio_warns_and_wins():
     assert_allclose(model.coef_, theirs().fit(X, y).coef_, atol=1e-7)
 
 
+def test_an_array_after_a_frame_warns_that_names_cannot_be_checked():
+    model = LogisticRegression().fit(FRAME[["age", "time"]], y)
+    with pytest.warns(UserWarning, match="does not have valid feature names"):
+        assert_array_equal(model.predict(FRAME[["age", "time"]].to_numpy()), model.predict(FRAME))
+
+
 @pytest.mark.parametrize("n_outputs", [1, 3])
 def test_a_sparsified_model_scores_sparse_rows_without_densifying(n_outputs):
     width, model = 2_000_000, LogisticRegression()

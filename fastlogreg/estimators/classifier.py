@@ -189,6 +189,11 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         else:
             X = check_matrix(X)
             self._check_width(X.shape[1], coef.shape[1])
+            if encoder and hasattr(encoder, "feature_names_in_"):
+                warn(
+                    f"X does not have valid feature names, but {type(self).__name__} was fitted with feature "
+                    "names. Its columns are taken in order."
+                )
             if type(coef) is not np.ndarray:
                 X, coef = with_dense_coef(X, coef, self.n_jobs)
         offsets = check_offsets(offset, X.shape[0], len(intercept))
