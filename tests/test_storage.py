@@ -247,3 +247,13 @@ def test_version_1_still_loads():
     assert_allclose(model.decision_function(rows), [0.75, -0.25])
     assert model.predict(rows).tolist() == ["yes", "no"]
     assert (model.C, model.class_weight, model.metadata_) == (np.inf, {"yes": 2}, {"owner": "risk"})
+
+
+def test_a_stream_goes_on_after_loading(path):
+    X, y = make_data(6000, 3)
+    model = LogisticRegression(C=1e-3).partial_fit(X[:5000], y[:5000], classes=[0, 1])
+    twin = reloaded(model, path)
+    assert_array_equal(twin.predict_proba(X), model.predict_proba(X))
+    twin.partial_fit(X[5000:], y[5000:])
+    assert twin.weight_seen_ == 6000
+    assert_allclose(twin.coef_, LogisticRegression(C=1e-3).fit(X, y).coef_, atol=0.05)
