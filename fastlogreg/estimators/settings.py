@@ -191,10 +191,14 @@ def per_coefficient(values: Any, problem: Problem, name: str, default: float) ->
                 where = coefficients[key]
             else:
                 raise ValueError(f"{name} names {key!r}, which is no column of X or coefficient.")
+            require(value is None or is_number(value), name, values, "made of numbers")
             spread[where] = default if value is None else value
         return spread
     array = np.asarray(values)
-    array = np.where(np.equal(array, None), default, array).astype(np.float64)  # type: ignore[call-overload]
+    if array.dtype.kind not in "biuf":
+        require(all(v is None or is_number(v) for v in array.flat), name, values, "made of numbers")
+        array = np.reshape([default if value is None else value for value in array.flat], array.shape)
+    array = array.astype(np.float64)
     if array.ndim == 0:
         return np.full(size, array)
     if array.shape not in ((n_columns,), (size,)):
