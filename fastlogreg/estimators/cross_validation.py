@@ -26,7 +26,7 @@ from fastlogreg.inputs.labels import encode_labels
 from fastlogreg.inputs.notices import warn
 from fastlogreg.inputs.problem import Outcomes, Problem, read_outcomes, read_problem
 from fastlogreg.solvers.choice import solve
-from fastlogreg.solvers.path import follow_path
+from fastlogreg.solvers.path import Path
 from fastlogreg.solvers.stopping import Result, Status
 
 
@@ -249,7 +249,7 @@ class LogisticRegressionCV(Summarising, LinearClassifier):
                 unit = replace(fold.settings, l1_ratio=ratio).penalty(fold.problem)
                 # Under L1 the folds differ in which coefficients are zero, so one is a poor guide to another.
                 guide = guides.get(r) if fold.problem.encoder is problem.encoder and not ratio else None
-                stages = follow_path(rows, unit, Cs[rising], settings.stop, settings.solver, guide)
+                stages = Path(rows, unit, settings.stop, settings.solver).follow(Cs[rising], guide)
                 found = np.empty((len(Cs), rows.n_outputs, rows.n_features + 1))
                 coefs, intercepts = np.empty_like(found[..., :-1]), np.empty_like(found[..., -1])
                 for k, stage in enumerate(counted(stages, len(Cs), self.verbose, f"fold {number}")):

@@ -12,7 +12,8 @@ from fastlogreg.estimators.logistic import LogisticRegression
 from fastlogreg.estimators.settings import Settings, coefficient_names, is_whole, require, resolve_penalty
 from fastlogreg.inference.likelihood import saturated_loss
 from fastlogreg.inputs.problem import LARGEST_TABLE, Problem, read_problem
-from fastlogreg.solvers.path import follow_path, useful_range
+from fastlogreg.solvers.grid import useful_range
+from fastlogreg.solvers.path import Path
 from fastlogreg.solvers.stopping import Status
 
 MOST_CS = 100_000
@@ -82,7 +83,7 @@ def regularization_path(
         Cs = grid(Cs, problem, settings, [settings.l1_ratio])
         check_storage(0 if sparse else len(Cs) * rows.n_coefficients)
         rising = np.argsort(Cs, kind="stable")
-        stages = follow_path(rows, settings.penalty(problem), Cs[rising], settings.stop, settings.solver)
+        stages = Path(rows, settings.penalty(problem), settings.stop, settings.solver).follow(Cs[rising])
         for result, loss, _ in counted(stages, len(Cs), model.verbose):
             coef, intercept = uncentred(rows, result.coef)
             coefs.append(coef.ravel() if not sparse else nonzeros(coef.ravel()))

@@ -1,4 +1,4 @@
-"""Fits along a rising sequence of C, each started from those before it, and the range of C worth trying."""
+"""Fits along a rising sequence of C, each started from those before it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,23 +6,24 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastlogreg.data.memory import MemoryRows
 from fastlogreg.data.rows import Rows
+from fastlogreg.data.several import evaluate_several
 from fastlogreg.solvers.choice import solve
 from fastlogreg.solvers.epochs import Schedule
+from fastlogreg.solvers.grid import at_C
+from fastlogreg.solvers.lockstep import Lockstep
 from fastlogreg.solvers.newton import null_model
 from fastlogreg.solvers.penalty import Penalty
-from fastlogreg.solvers.stopping import Progress, Result, Status, Stop
+from fastlogreg.solvers.stopping import STANDARD_ERROR_GAP, Progress, Result, Status, Stop
 
-# Keeps round-off from letting a coefficient in at the very start of an L1 path.
-JUST_BEFORE = 1 - 1e-9
-# An L1 path spans at least this ratio, and on tall data ends at this share of any gradient's noise.
-SHORTEST_SPAN, NOISE_SHARE = 100, 0.03
-# An L2 path runs from this many times the largest curvature to this share of a small one.
-STRONG_RIDGE, WEAK_RIDGE = 10, 1e-3
-# A column in huge units, with more than this many times the median curvature, must not stretch the grid.
-OUTSIZED = 1e4
-# For data that suggests no range, such as constant columns.
-USUAL_RANGE = 1e-4, 1e4
+# The most models that share a pass.
+STRETCH = 12
+# Models go in lockstep if X has this many entries, and this many for each entry of the Hessian.
+LOCKSTEP_ENTRIES, ENTRIES_PER_HESSIAN_ENTRY = 200_000, 20
+# Columns are screened if there are this many. A stretch then spans at most this ratio of C, and keeps the
+# columns whose slope, at its start, is at least this share of their L1 penalty at its end.
+SCREENED_FROM, SCREENED_SPAN, NEARLY_IN = 500, 1.6, 1.0
 
 
 class Stage(NamedTuple):
@@ -31,84 +32,112 @@ class Stage(NamedTuple):
     n_iter: int
 
 
-def at_C(unit: Penalty, C: float) -> Penalty:
-    """From the penalty at C = 1."""
-    return replace(unit, l1=unit.l1 / C, l2=unit.l2 / C)
+class Path:
+    """`unit` is the penalty at C = 1."""
+
+    def __init__(self, rows: Rows, unit: Penalty, stop: Stop, solver: str | Schedule) -> None:
+        self.rows, self.unit, self.stop, self.solver = rows, unit, stop, solver
+
+    def follow(self, Cs: np.ndarray, guide: np.ndarray | None = None) -> Iterator[Stage]:
+        """Fit at each of the rising `Cs`. `guide` is the path of similar rows, such as another fold's."""
+        rows = self.rows
+        if np.count_nonzero(rows.class_totals) < 2:  # a fold may lack a class
+            coef, loss = null_model(rows, self.unit)
+            return iter([Stage(Result(coef, Status.CONVERGED, "none"), loss, 0)] * len(Cs))
+        if isinstance(rows, MemoryRows) and rows.n_outputs == 1 and isinstance(self.solver, str):
+            if rows.n_entries >= max(LOCKSTEP_ENTRIES, ENTRIES_PER_HESSIAN_ENTRY * rows.n_coefficients**2):
+                return self.in_lockstep(rows, Cs, guide)
+            if np.count_nonzero(self.unit.l1) >= max(SCREENED_FROM, rows.n_features / 2):
+                return self.screened(rows, Cs)
+        return self.one_by_one(Cs, [], guide)
+
+    def fit(self, C: float, start: np.ndarray | None) -> Stage:
+        penalty, progress = at_C(self.unit, C), Progress(self.rows)
+        result = solve(self.rows, penalty, start, self.stop, progress, self.solver)
+        return Stage(result, progress.entries[-1][0] - penalty.value(result.coef), len(progress.entries) - 1)
+
+    def one_by_one(
+        self, Cs: np.ndarray, recent: list[tuple[float, np.ndarray]], guide: np.ndarray | None = None
+    ) -> Iterator[Stage]:
+        """`recent` holds C and the coefficients of up to two fits that came before."""
+        for i, C in enumerate(Cs):
+            if not recent:
+                start = None if guide is None else guide[0]
+            else:
+                change = trend(recent, C) if guide is None else guide[i] - guide[i - 1]
+                start = recent[-1][1] + change
+                start[(start * recent[-1][1] <= 0) & (self.unit.l1 > 0)] = 0  # none leaves or crosses zero
+            stage = self.fit(C, start)
+            recent = [*recent[-1:], (C, stage.result.coef)]
+            yield stage
+
+    def in_lockstep(self, rows: MemoryRows, Cs: np.ndarray, guide: np.ndarray | None) -> Iterator[Stage]:
+        """For tall data: neighbouring models take their Newton steps together."""
+        stop = self.stop
+        if self.unit.is_smooth:
+            stop = replace(stop, absolute_gap=STANDARD_ERROR_GAP * min(1, rows.class_totals.sum() / rows.n_rows))
+        lockstep, done, last = Lockstep(rows, stop), 0, None
+        while done < len(Cs):
+            penalties = [at_C(self.unit, C) for C in Cs[done : done + STRETCH]]
+            if last is None and guide is None:
+                starts = np.empty(0)
+            else:
+                starts = lockstep.predict((guide[0] if last is None else last)[0], penalties)
+            if len(starts) < 2:
+                stages = [self.fit(Cs[done], starts if len(starts) else last)]
+            else:
+                stages = [
+                    Stage(Result(coef, Status.CONVERGED, "newton"), loss, n_iter) if proven else self.fit(C, coef)
+                    for C, (coef, loss, n_iter, proven) in zip(
+                        Cs[done:], lockstep.descend(starts, penalties[: len(starts)]), strict=False
+                    )
+                ]
+            done, last = done + len(stages), stages[-1].result.coef
+            yield from stages
+
+    def screened(self, rows: MemoryRows, Cs: np.ndarray) -> Iterator[Stage]:
+        """For wide data: fit a stretch on the likely columns, and check the others for it all in one pass."""
+        unit, first = self.unit, self.fit(Cs[0], None)
+        yield first
+        recent, done = [(Cs[0], first.result.coef)], 1
+        blocked = unit.lower[:-1] >= 0, unit.upper[:-1] <= 0
+
+        def pulls(gradients: np.ndarray) -> np.ndarray:
+            """The slopes that bounds do not block, of coefficients at zero."""
+            return np.abs(gradients[:, :-1]) * ~np.where(gradients[:, :-1] > 0, *blocked)
+
+        pull, missed = pulls(rows.evaluate(first.result.coef).gradient)[0], np.zeros(rows.n_features, bool)
+        while done < len(Cs):
+            stretch = Cs[done : done + STRETCH]
+            stretch = stretch[stretch <= SCREENED_SPAN * recent[-1][0]]
+            if len(stretch) < 2:
+                stage = self.fit(Cs[done], recent[-1][1])
+                recent, done = [recent[-1], (Cs[done], stage.result.coef)], done + 1
+                pull = pulls(rows.evaluate(stage.result.coef).gradient)[0]
+                yield stage
+                continue
+            likely = (pull * stretch[-1] >= NEARLY_IN * unit.l1[:-1]) | (recent[-1][1][0, :-1] != 0) | missed
+            likely[0] = True  # a matrix needs a column
+            subset = np.flatnonzero(likely)
+            kept = np.append(subset, -1)
+            narrow = Path(rows.columns(subset), unit.columns(subset), self.stop, self.solver)
+            stages = list(narrow.one_by_one(stretch, [(C, coef[:, kept]) for C, coef in recent]))
+            coefs = np.zeros((len(stages), rows.n_features + 1), order=rows.order)
+            coefs[:, kept] = [stage.result.coef[0] for stage in stages]
+            found = pulls(evaluate_several(rows, coefs).gradients)
+            entering = (found * stretch[:, None] > unit.l1[:-1]) & ~likely
+            missed = entering.any(axis=0)
+            for C, stage, coef, pull_there, wrong in zip(stretch, stages, coefs, found, entering, strict=True):
+                if wrong.any():
+                    missed |= likely
+                    break
+                separated = None if stage.result.separated is None else subset[stage.result.separated]
+                recent, done, pull = [recent[-1], (C, coef[None])], done + 1, pull_there
+                yield stage._replace(result=replace(stage.result, coef=coef[None], separated=separated))
 
 
-def fully_shrunk(rows: Rows, unit: Penalty, stop: Stop) -> np.ndarray:
-    """The limit of the fit as C falls to zero: only the intercept and the unpenalised columns are fitted."""
-    penalised, nearest = unit.l1 + unit.l2 > 0, np.clip(0, unit.lower, unit.upper)
-    lower, upper = (np.where(penalised, nearest, side) for side in (unit.lower, unit.upper))
-    kept = ((lower != 0) | (upper != 0))[:-1]
-    kept[0] = True  # a matrix needs a column
-    subset = np.flatnonzero(kept)
-    few, held = rows.columns(subset), replace(unit, lower=lower, upper=upper).columns(subset)
-    coef = null_model(rows, unit)[0]
-    coef[:, np.append(subset, -1)] = solve(few, held, None, replace(stop, relative_gap=0), Progress(few)).coef
-    return coef
-
-
-def useful_range(rows: Rows, unit: Penalty, stop: Stop) -> tuple[float, float]:
-    """From a C that leaves the model (all but) empty to one at which the penalty hardly matters."""
-    mean, variance = rows.moments()
-    total = rows.class_totals.sum()
-    shares = rows.class_totals / total
-    curvature = total * np.mean(shares * (1 - shares)) * (variance + mean**2 * (not rows.has_intercept))
-    n_rows = max(total, rows.n_rows)  # so that whole weights act as repeated rows
-    l1, l2 = unit.l1[:-1], unit.l2[:-1]
-    first, last = USUAL_RANGE[0], 0.0
-    if (ridged := (l2 > 0) & (curvature > 0)).any():
-        halving = curvature[ridged] / l2[ridged]  # the 1 / C that halves each column's coefficient
-        halving = np.minimum(halving, OUTSIZED * np.median(halving))
-        first = 1 / max(STRONG_RIDGE * halving.max(), halving.sum())
-        last = 1 / (WEAK_RIDGE * max(np.quantile(halving, 0.1), halving.sum() / n_rows))
-    if (kinked := (l1 > 0) & (curvature > 0)).any():
-        coef = fully_shrunk(rows, unit, stop)
-        pull = np.abs(at_C(unit, np.inf).steepest(coef, rows.evaluate(coef).gradient)).max(axis=0)[:-1]
-        noise = np.sqrt(curvature[kinked]) / l1[kinked]
-        first = JUST_BEFORE / ((pull[kinked] / l1[kinked]).max() or noise.max())
-        weakest = np.median(noise) if len(noise) > n_rows else NOISE_SHARE * noise.min()
-        last = max(last, SHORTEST_SPAN * first, 1 / weakest)
-    return (first, last) if last else USUAL_RANGE
-
-
-def follow_path(
-    rows: Rows,
-    unit: Penalty,
-    Cs: np.ndarray,
-    stop: Stop,
-    solver: str | Schedule,
-    guide: np.ndarray | None = None,
-) -> Iterator[Stage]:
-    """Fit at each of the rising `Cs`. `guide` is the path of similar rows, such as another fold's."""
-    if np.count_nonzero(rows.class_totals) < 2:  # a fold may lack a class
-        coef, loss = null_model(rows, unit)
-        yield from [Stage(Result(coef, Status.CONVERGED, str(solver)), loss, 0)] * len(Cs)
-        return
-    recent: list[np.ndarray] = []
-    for i, C in enumerate(Cs):
-        penalty, progress = at_C(unit, C), Progress(rows)
-        if not recent:
-            start = None if guide is None else guide[0]
-        elif guide is not None:
-            start = moved(recent[-1], guide[i] - guide[i - 1], penalty)
-        else:
-            start = moved(recent[-1], trend(recent, Cs[i - len(recent) : i + 1]), penalty)
-        result = solve(rows, penalty, start, stop, progress, solver)
-        recent = [*recent[-1:], result.coef]
-        yield Stage(result, progress.entries[-1][0] - penalty.value(result.coef), len(progress.entries) - 1)
-
-
-def trend(recent: list[np.ndarray], Cs: np.ndarray) -> np.ndarray:
+def trend(recent: list[tuple[float, np.ndarray]], C: float) -> np.ndarray:
     """The next change of the coefficients if they are linear in 1 / C, as they are for a quadratic loss."""
-    changes = np.diff(1 / Cs)
-    return (recent[-1] - recent[0]) * (min(1, changes[-1] / changes[0]) if changes[0] else 0)
-
-
-def moved(coef: np.ndarray, change: np.ndarray, penalty: Penalty) -> np.ndarray:
-    """`coef + change`, except that no coefficient under L1 leaves or crosses zero."""
-    guess = coef + change
-    if not penalty.is_smooth:
-        guess[(guess * coef <= 0) & (penalty.l1 > 0)] = 0
-    return guess
+    (first_C, first), (last_C, last) = recent[0], recent[-1]
+    before, ahead = 1 / first_C - 1 / last_C, 1 / last_C - 1 / C
+    return (last - first) * (min(1, ahead / before) if before else 0)
