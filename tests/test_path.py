@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
-from reference import STORAGES, gradient, make_data, objective, optimum
+from reference import STORAGES, gradient, make_data, objective, optimum, reached
 from scipy.special import expit, xlogy
 
 from fastlogreg import ConvergenceWarning, LogisticRegression, regularization_path
@@ -133,3 +133,20 @@ def test_one_warning_names_the_Cs_that_failed():
 def test_bad_parameters_are_named(options):
     with pytest.raises(ValueError, match=f"'{next(iter(options))}'"):
         regularization_path(*make_data(), **options)
+
+
+@pytest.mark.parametrize("storage", ["C", "csr"])
+@pytest.mark.parametrize("l1_ratio", [0.0, 1.0])
+@pytest.mark.parametrize("trap", ["none", "sentinel", "rare difference"])
+def test_models_that_share_passes_are_each_optimal(storage, l1_ratio, trap):
+    X, y = make_data(40_000, 10)
+    if trap == "sentinel":
+        X[np.flatnonzero(y)[0], np.argmax(X.T @ y)] = 999999999
+    elif trap == "rare difference":
+        X[:, 0] = X[:, 1] + (np.cumsum(y) % 700 == 1) * y
+    path = regularization_path(STORAGES[storage](X), y, l1_ratio, np.geomspace(1e-3, 100, 40))
+    for i, (C, coef, intercept) in list(enumerate(models(path)))[3::6]:
+        best = LogisticRegression(C=C, l1_ratio=l1_ratio, tol=1e-9).fit(X, y)
+        assert objective(X, y, coef, intercept, C, l1_ratio) <= reached(best, X, y) * (1 + 1e-6)
+        assert path.deviance[i] == pytest.approx(2 * objective(X, y, coef, intercept, np.inf), rel=2e-6)
+    assert trap != "none" or path.n_passes < 40

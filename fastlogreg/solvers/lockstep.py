@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastlogreg.data.memory import MemoryRows
-from fastlogreg.data.several import Evaluations, evaluate_several
+from fastlogreg.data.several import SeveralModels
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.quadratic import cholesky, coordinate_step, solve_factored, with_ridge
 from fastlogreg.solvers.stopping import SAFE_MOVE, Stop
@@ -67,35 +67,51 @@ class Lockstep:
 
     def descend(self, coefs: np.ndarray, penalties: list[Penalty]) -> list[Candidate]:
         """From a row of starting coefficients for each penalty."""
-        share, n_iter = min(1, self.n_terms / self.rows.n_terms), np.zeros(len(coefs), int)
-        at = evaluate_several(self.rows, coefs)
-        hessian, previous = at.least.matrix(self.n_terms), np.full(len(coefs), np.inf)
-        for _ in range(min(MOST_STEPS, self.stop.max_iter)):
-            steps, gaps = self.steps(hessian, at.excess, at, coefs, penalties)
-            moving = (gaps > self.allowed(at, coefs, penalties) * share / BOUND_MARGIN) & (gaps < previous / 2)
-            if not moving.any():
+        assert self.last is not None
+        several, share = SeveralModels(self.rows), min(1, self.n_terms / self.rows.n_terms)
+        losses, curvatures, allowed, gaps = np.full((4, len(coefs)), np.inf)
+        gradients, n_iter, hessian = np.empty_like(coefs), np.zeros(len(coefs), int), self.last[2]
+        moving, negligible = list(range(len(coefs))), self.stop.absolute_gap * share / BOUND_MARGIN / 4
+        for iteration in range(min(MOST_STEPS, self.stop.max_iter) + 1):
+            distinct, source = merged(coefs[moving], hessian, negligible if negligible < np.inf else 0)
+            coefs[moving] = distinct[source]
+            losses[moving], gradients[moving], curvatures[moving] = (a[source] for a in several.evaluate(distinct))
+            n_iter[moving] = iteration
+            if not iteration:
+                hessian, total = several.least.matrix(self.n_terms), several.least.state.sum() or 1
+            for k in moving.copy():
+                allowed[k] = self.stop.allowed_gap(losses[k] + penalties[k].value(coefs[k][None]))
+                step, gap = newton_step(hessian * (curvatures[k] / total), gradients[k], coefs[k], penalties[k])
+                worthwhile = allowed[k] * share / BOUND_MARGIN < gap < gaps[k] / 2
+                if worthwhile and iteration < min(MOST_STEPS, self.stop.max_iter):
+                    coefs[k], gaps[k] = penalties[k].clip(coefs[k] + step), gap
+                else:
+                    moving.remove(k)
+            if not moving:
                 break
-            coefs = np.array([p.clip(coef) for p, coef in zip(penalties, coefs + steps, strict=True)])
-            at, previous, n_iter = evaluate_several(self.rows, coefs), gaps, n_iter + 1
-        self.last = coefs[-1], at.gradients[-1], hessian * at.excess[-1]
-        bound = at.least.matrix(self.n_terms, lower_bound=True)
-        steps, gaps = self.steps(bound, np.ones(len(coefs)), at, coefs, penalties)
-        proven = gaps <= self.allowed(at, coefs, penalties)
-        doubtful = np.flatnonzero(proven & (np.abs(steps) @ self.rows.reach > SAFE_MOVE))
+        self.last = coefs[-1], gradients[-1], hessian * (curvatures[-1] / total)
+        bound = several.least.matrix(self.n_terms, lower_bound=True)
+        steps = np.empty_like(coefs)
+        for k, penalty in enumerate(penalties):
+            steps[k], gaps[k] = newton_step(bound.copy(), gradients[k], coefs[k], penalty)
+        return list(map(Candidate, coefs[:, None], losses, n_iter, (gaps <= allowed) & self.are_safe(steps)))
+
+    def are_safe(self, steps: np.ndarray) -> np.ndarray:
+        """Whether each step moves every row so little that the quadratic model holds."""
+        safe = np.abs(steps) @ self.rows.reach <= SAFE_MOVE
+        doubtful = np.flatnonzero(~safe & (np.abs(steps) @ self.rows.reach < np.inf))
         for first in range(0, len(doubtful), MOVES_AT_ONCE):
             some = doubtful[first : first + MOVES_AT_ONCE]
-            moves = self.rows.margins(steps[some])
-            if max(moves.max(), -moves.min()) > SAFE_MOVE:
-                proven[some] = np.abs(moves).max(axis=0) <= SAFE_MOVE
-        return list(map(Candidate, coefs[:, None], at.losses, n_iter, proven))
+            safe[some] = [np.abs(moves).max() <= SAFE_MOVE for moves in self.rows.margins(steps[some]).T]
+        return safe
 
-    def steps(
-        self, hessian: np.ndarray, scales: np.ndarray, at: Evaluations, coefs: np.ndarray, penalties: list[Penalty]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        found = map(newton_step, (hessian * scale for scale in scales), at.gradients, coefs, penalties)
-        steps, gaps = zip(*found, strict=True)
-        return np.array(steps), np.array(gaps)
 
-    def allowed(self, at: Evaluations, coefs: np.ndarray, penalties: list[Penalty]) -> np.ndarray:
-        values = [penalty.value(coef[None]) for penalty, coef in zip(penalties, coefs, strict=True)]
-        return np.array([self.stop.allowed_gap(objective) for objective in at.losses + values])
+def merged(coefs: np.ndarray, hessian: np.ndarray, negligible: float) -> tuple[np.ndarray, np.ndarray]:
+    """The models that differ noticeably from the one before, and which of them stands for each model."""
+    kept, source = [coefs[0]], []
+    for coef in coefs:
+        change = coef - kept[-1]
+        if change.any() and not abs(change @ hessian @ change) < negligible:
+            kept.append(coef)
+        source.append(len(kept) - 1)
+    return np.array(kept), np.array(source)

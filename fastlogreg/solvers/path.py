@@ -8,7 +8,7 @@ import numpy as np
 
 from fastlogreg.data.memory import MemoryRows
 from fastlogreg.data.rows import Rows
-from fastlogreg.data.several import evaluate_several
+from fastlogreg.data.several import SeveralModels
 from fastlogreg.solvers.choice import solve
 from fastlogreg.solvers.epochs import Schedule
 from fastlogreg.solvers.grid import at_C
@@ -83,6 +83,9 @@ class Path:
                 starts = np.empty(0)
             else:
                 starts = lockstep.predict((guide[0] if last is None else last)[0], penalties)
+            if guide is not None and len(starts):  # it knows how the path bends, which the model does not
+                ahead = guide[done : done + len(starts), 0]
+                starts = self.unit.clip(starts[0] + ahead - ahead[0])
             if len(starts) < 2:
                 stages = [self.fit(Cs[done], starts if len(starts) else last)]
             else:
@@ -124,7 +127,7 @@ class Path:
             stages = list(narrow.one_by_one(stretch, [(C, coef[:, kept]) for C, coef in recent]))
             coefs = np.zeros((len(stages), rows.n_features + 1), order=rows.order)
             coefs[:, kept] = [stage.result.coef[0] for stage in stages]
-            found = pulls(evaluate_several(rows, coefs).gradients)
+            found = pulls(SeveralModels(rows).evaluate(coefs).gradients)
             entering = (found * stretch[:, None] > unit.l1[:-1]) & ~likely
             missed = entering.any(axis=0)
             for C, stage, coef, pull_there, wrong in zip(stretch, stages, coefs, found, entering, strict=True):
