@@ -21,7 +21,9 @@ from fastlogreg import LogisticRegressionCV, metrics
 
 def paragraphs(module):
     docs = (inspect.getdoc(function) or "" for _, function in inspect.getmembers(module, inspect.isfunction))
-    return sorted({part for doc in docs for part in doc.split("\n\n") if len(part) > 80 and ">>>" not in part})
+    return sorted(
+        {part for doc in docs for part in doc.split("\n\n") if len(part) > 80 and ">>>" not in part}
+    )
 
 
 def files(folder):

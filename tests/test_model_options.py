@@ -68,7 +68,9 @@ class Case:
         limits = np.c_[self.lower, self.upper].clip(0), np.c_[-self.upper, -self.lower].clip(0)
         limits = np.vstack([*(np.tile(side, (self.K, 1)) for side in limits), [[-np.inf, np.inf]] * self.K])
         ours = np.r_[coef.clip(0).ravel(), (-coef).clip(0).ravel(), intercept]
-        with threadpool_limits(1):  # the problem is convex, so any gap left by the fit can be found from there
+        with threadpool_limits(
+            1
+        ):  # the problem is convex, so any gap left by the fit can be found from there
             best = minimize(self.value_and_slope, ours, jac=True, bounds=limits, options={"ftol": 1e-12})
         assert self.value_and_slope(ours)[0] == pytest.approx(best.fun, rel=1e-6)
 

@@ -173,7 +173,7 @@ def coefficient_names(encoder: Encoder | None, n_features: int) -> np.ndarray:
 
 
 def per_coefficient(values: Any, problem: Problem, name: str, default: float) -> np.ndarray:
-    """From one number; one for each column or coefficient; or a dict by column, coefficient name or position."""
+    """From one number; one for each column or coefficient; or a dict by name or position."""
     size, encoder = problem.rows.n_features, problem.encoder
     source = encoder.source_ if encoder else np.arange(size)
     n_columns = encoder.n_features_in_ if encoder else size

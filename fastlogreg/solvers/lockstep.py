@@ -46,7 +46,9 @@ class Lockstep:
     def __init__(self, rows: MemoryRows, stop: Stop) -> None:
         self.rows, self.stop = rows, stop
         pass_cost, term_cost = rows.costs
-        self.n_terms = max(TERMS_PER_COEFFICIENT * rows.n_coefficients, HESSIAN_PASSES * pass_cost / term_cost)
+        self.n_terms = max(
+            TERMS_PER_COEFFICIENT * rows.n_coefficients, HESSIAN_PASSES * pass_cost / term_cost
+        )
         self.last: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None  # coefficients, gradient, Hessian
 
     def predict(self, coef: np.ndarray, penalties: list[Penalty]) -> np.ndarray:
@@ -75,13 +77,17 @@ class Lockstep:
         for iteration in range(min(MOST_STEPS, self.stop.max_iter) + 1):
             distinct, source = merged(coefs[moving], hessian, negligible if negligible < np.inf else 0)
             coefs[moving] = distinct[source]
-            losses[moving], gradients[moving], curvatures[moving] = (a[source] for a in several.evaluate(distinct))
+            losses[moving], gradients[moving], curvatures[moving] = (
+                a[source] for a in several.evaluate(distinct)
+            )
             n_iter[moving] = iteration
             if not iteration:
                 hessian, total = several.least.matrix(self.n_terms), several.least.state.sum() or 1
             for k in moving.copy():
                 allowed[k] = self.stop.allowed_gap(losses[k] + penalties[k].value(coefs[k][None]))
-                step, gap = newton_step(hessian * (curvatures[k] / total), gradients[k], coefs[k], penalties[k])
+                step, gap = newton_step(
+                    hessian * (curvatures[k] / total), gradients[k], coefs[k], penalties[k]
+                )
                 worthwhile = allowed[k] * share / BOUND_MARGIN < gap < gaps[k] / 2
                 if worthwhile and iteration < min(MOST_STEPS, self.stop.max_iter):
                     coefs[k], gaps[k] = penalties[k].clip(coefs[k] + step), gap

@@ -22,8 +22,8 @@ STRETCH = 12
 # Models go in lockstep if X has this many entries, and this many for each entry of the Hessian.
 LOCKSTEP_ENTRIES, ENTRIES_PER_HESSIAN_ENTRY = 200_000, 20
 # Columns are screened if there are this many. A stretch then spans at most this ratio of C, and keeps the
-# columns whose slope, at its start, is at least this share of their L1 penalty at its end.
-SCREENED_FROM, SCREENED_SPAN, NEARLY_IN = 500, 1.6, 1.0
+# columns whose slope, at its start, reaches their L1 penalty at its end.
+SCREENED_FROM, SCREENED_SPAN = 500, 1.5
 
 
 class Stage(NamedTuple):
@@ -75,14 +75,13 @@ class Path:
         """For tall data: neighbouring models take their Newton steps together."""
         stop = self.stop
         if self.unit.is_smooth:
-            stop = replace(stop, absolute_gap=STANDARD_ERROR_GAP * min(1, rows.class_totals.sum() / rows.n_rows))
-        lockstep, done, last = Lockstep(rows, stop), 0, None
+            stop = replace(
+                stop, absolute_gap=STANDARD_ERROR_GAP * min(1, rows.class_totals.sum() / rows.n_rows)
+            )
+        lockstep, done, last = Lockstep(rows, stop), 0, None if guide is None else guide[0]
         while done < len(Cs):
             penalties = [at_C(self.unit, C) for C in Cs[done : done + STRETCH]]
-            if last is None and guide is None:
-                starts = np.empty(0)
-            else:
-                starts = lockstep.predict((guide[0] if last is None else last)[0], penalties)
+            starts = np.empty(0) if last is None else lockstep.predict(last[0], penalties)
             if guide is not None and len(starts):  # it knows how the path bends, which the model does not
                 ahead = guide[done : done + len(starts), 0]
                 starts = self.unit.clip(starts[0] + ahead - ahead[0])
@@ -90,7 +89,9 @@ class Path:
                 stages = [self.fit(Cs[done], starts if len(starts) else last)]
             else:
                 stages = [
-                    Stage(Result(coef, Status.CONVERGED, "newton"), loss, n_iter) if proven else self.fit(C, coef)
+                    Stage(Result(coef, Status.CONVERGED, "newton"), loss, n_iter)
+                    if proven
+                    else self.fit(C, coef)
                     for C, (coef, loss, n_iter, proven) in zip(
                         Cs[done:], lockstep.descend(starts, penalties[: len(starts)]), strict=False
                     )
@@ -119,18 +120,20 @@ class Path:
                 pull = pulls(rows.evaluate(stage.result.coef).gradient)[0]
                 yield stage
                 continue
-            likely = (pull * stretch[-1] >= NEARLY_IN * unit.l1[:-1]) | (recent[-1][1][0, :-1] != 0) | missed
+            likely = (pull >= unit.l1[:-1] / stretch[-1]) | (recent[-1][1][0, :-1] != 0) | missed
             likely[0] = True  # a matrix needs a column
             subset = np.flatnonzero(likely)
             kept = np.append(subset, -1)
             narrow = Path(rows.columns(subset), unit.columns(subset), self.stop, self.solver)
             stages = list(narrow.one_by_one(stretch, [(C, coef[:, kept]) for C, coef in recent]))
-            coefs = np.zeros((len(stages), rows.n_features + 1), order=rows.order)
+            coefs = np.zeros((len(stages), rows.n_features + 1))
             coefs[:, kept] = [stage.result.coef[0] for stage in stages]
             found = pulls(SeveralModels(rows).evaluate(coefs).gradients)
-            entering = (found * stretch[:, None] > unit.l1[:-1]) & ~likely
+            entering = (found > unit.l1[:-1] / stretch[:, None]) & ~likely
             missed = entering.any(axis=0)
-            for C, stage, coef, pull_there, wrong in zip(stretch, stages, coefs, found, entering, strict=True):
+            for C, stage, coef, pull_there, wrong in zip(
+                stretch, stages, coefs, found, entering, strict=True
+            ):
                 if wrong.any():
                     missed |= likely
                     break
