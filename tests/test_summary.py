@@ -192,11 +192,11 @@ def test_complete_separation_shows_no_figures_and_refuses_other_data():
 
 
 @needs_shared
-@pytest.mark.filterwarnings("ignore:.*perfect separation")
 def test_raw_bank():
     X = pd.read_parquet(SHARED / "data/bank.parquet")
     y = X.pop("y")
-    model = LogisticRegression(penalty=None).fit(X, y)
+    with pytest.warns(ConvergenceWarning, match="default=yes"):
+        model = LogisticRegression(penalty=None).fit(X, y)
     table = model.summary(X[X.columns[::-1]], y).to_frame()
     flawed = {"default=yes": "separated", "housing=unknown": "aliased", "loan=unknown": "aliased"}
     assert table.reason[table.reason != ""].to_dict() == flawed

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.linalg import blas
 
 from fastlogreg.data.rows import Rows
-from fastlogreg.solvers.newton import Point, Proposal
+from fastlogreg.solvers.newton import Point, Proposal, is_safe
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.quadratic import cholesky, coordinate_step, solve_factored, with_ridge
 
@@ -70,7 +70,9 @@ class HessianSteps:
         if n_terms > self.rows.n_terms / 2:
             self.matrix = self.draw(point, np.inf)
             return Proposal(*self.step(self.matrix, slope, point), exact=True)
-        return Proposal(step, self.step(self.draw(point, n_terms, lower_bound=True), slope, point)[1])
+        # The gap holds only if the bound's own step is safe. `step` may be too short to reveal a tail.
+        longest, gap = self.step(self.draw(point, n_terms, lower_bound=True), slope, point)
+        return Proposal(step, gap if is_safe(self.rows, point, longest) else np.inf)
 
     def retry(self) -> bool:
         sampled, self.n_terms = self.n_terms < np.inf, np.inf
