@@ -6,7 +6,6 @@ import numpy as np
 
 from fastlogreg.data.rows import Rows
 from fastlogreg.solvers.choice import solve
-from fastlogreg.solvers.newton import null_model
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.stopping import Progress, Stop
 
@@ -35,7 +34,7 @@ def fully_shrunk(rows: Rows, unit: Penalty, stop: Stop) -> np.ndarray:
     kept[0] = True  # a matrix needs a column
     subset = np.flatnonzero(kept)
     few, held = rows.columns(subset), replace(unit, lower=lower, upper=upper).columns(subset)
-    coef = null_model(rows, unit)[0]
+    coef = np.zeros((rows.n_outputs, rows.n_features + 1))
     coef[:, np.append(subset, -1)] = solve(few, held, None, replace(stop, relative_gap=0), Progress(few)).coef
     return coef
 
