@@ -166,6 +166,12 @@ def test_the_default_score_keeps_the_signal_of_a_rare_class():
     assert LogisticRegressionCV().fit(X, y).coef_[0, 0] > 0.6
 
 
+def test_the_default_grid_serves_columns_in_very_different_units():
+    X, y = make_data(2000, 8)
+    alike, mixed = (LogisticRegressionCV().fit(X * units, y) for units in (1, np.logspace(-1, 5, 8)))
+    assert mixed.scores_.mean(axis=0).max() == pytest.approx(alike.scores_.mean(axis=0).max(), rel=1e-3)
+
+
 def test_failures_in_folds_draw_one_warning():
     with pytest.warns(ConvergenceWarning, match="in a fold at C=100") as caught:
         model = LogisticRegressionCV(Cs=[100], max_iter=1, refit=False).fit(*make_data())

@@ -52,7 +52,8 @@ def useful_range(rows: Rows, unit: Penalty, stop: Stop) -> tuple[float, float]:
         halving = curvature[ridged] / l2[ridged]  # the 1 / C that halves each column's coefficient
         halving = np.minimum(halving, OUTSIZED * np.median(halving))
         first = 1 / max(STRONG_RIDGE * halving.max(), halving.sum())
-        last = 1 / (WEAK_RIDGE * max(np.quantile(halving, 0.1), halving.sum() / n_rows))
+        crowding = max(1, len(halving) / n_rows)  # on wide data, many columns share each direction
+        last = 1 / (WEAK_RIDGE * np.quantile(halving, 0.1, method="lower") * crowding)
     if (kinked := (l1 > 0) & (curvature > 0)).any():
         coef = fully_shrunk(rows, unit, stop)
         pull = np.abs(at_C(unit, np.inf).steepest(coef, rows.evaluate(coef).gradient)).max(axis=0)[:-1]
