@@ -19,6 +19,7 @@ import llvmlite
 import numba
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
 # Reassociation lets sums vectorise; full fastmath would also delete the checks for NaN and infinity.
@@ -87,7 +88,7 @@ class DiskCache(NullCache):
         return f"{self.name.rpartition('.')[2]}-{BUILD}-{hashlib.sha256(key).hexdigest()[:24]}.kernel"
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        target_context.refresh()
+        rtsys.initialize(target_context)  # loading needs Numba's runtime, but not its slow-to-import compiler
         for folder in cache_folders():
             with suppress(OSError):
                 content = (folder / self.file_name(sig, target_context.codegen())).read_bytes()
