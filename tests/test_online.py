@@ -240,3 +240,27 @@ def test_one_large_sorted_batch_on_threads():
     first, second = (LogisticRegression(n_jobs=2).partial_fit(X, y, [0, 1]) for _ in range(2))
     assert_same(first, second)
     assert reached(first, X, y) < optimum(X, y) * (1 + 1e-4)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("weight", [0.0, 1.0])
+def test_a_long_clean_stream_still_refuses_bad_values(value, weight):
+    X, y = make_data(30_000, 4)
+    model, twin = (feed(LogisticRegression(), X, y, 3000) for _ in range(2))
+    with pytest.raises(ValueError, match="at row 2999, column 2"):
+        model.partial_fit(spoiled(X[:3000], value), y[:3000], None, np.r_[np.ones(2999), weight])
+    assert_same(model, twin)
+
+
+def test_a_rare_column_that_starts_late_is_learned():
+    X, y = make_data(60_000, 4)
+    X[:, 3] = 0
+    X[30_000 + np.flatnonzero(y[30_000:])[::700], 3] = 1
+    model, exact = feed(LogisticRegression(), X, y, 10_000), LogisticRegression().fit(X, y)
+    assert model.coef_[0, 3] == pytest.approx(exact.coef_[0, 3], rel=0.1)
+
+
+def test_a_long_stream_whose_units_change():
+    X, y = make_data(80_000, 4)
+    X[50_000:, 0] *= 3
+    assert reached(feed(LogisticRegression(), X, y, 2500), X, y) < optimum(X, y) * 1.01

@@ -184,3 +184,9 @@ def test_real_tables(name, l1_ratio):
     data = np.load(SHARED / "data" / f"{name}.npz")
     X, y = data["X"].astype(np.float64), data["y"]
     assert_optimal(sgd(l1_ratio=l1_ratio).fit(X, y), X, y)
+
+
+def test_a_sentinel_in_one_cell():
+    X, y = make_data(20_000)
+    X[0, -1] = 999_999_999 * np.sign(np.corrcoef(X[:, -1], y)[0, 1]) * (2 * y[0] - 1)
+    assert reached(sgd().fit(X, y), X, y) == pytest.approx(optimum(X[1:], y[1:]), rel=1e-6)

@@ -8,7 +8,7 @@ import scipy.sparse as sp
 
 from fastlogreg.data.dense import DenseMatrix
 from fastlogreg.data.matrix import LARGEST_VALUE, Matrix, spread_rows
-from fastlogreg.data.memory import MemoryRows, make_target
+from fastlogreg.data.memory import OUTLYING, SAMPLED_FROM, MemoryRows, make_target
 from fastlogreg.data.sparse import SparseMatrix
 from fastlogreg.kernels import online
 from fastlogreg.kernels.link import SPARE_ROWS
@@ -34,6 +34,13 @@ class Batch(NamedTuple):
         """Refuses bad values."""
         target = make_target(self.labels, self.weights, None, self.n_classes)
         return MemoryRows.of(self.X, target, self.n_classes, has_intercept, self.n_jobs, centre)
+
+    def trusted_rows(self, has_intercept: bool, centre: np.ndarray | None, reach: np.ndarray) -> MemoryRows:
+        """Dense rows, unread: they are taken to have equal leverage and this reach."""
+        target = make_target(self.labels, self.weights, None, self.n_classes)
+        rows = MemoryRows(DenseMatrix(self.X, self.n_jobs, has_intercept, centre), target, self.n_classes)
+        rows.survey = np.ones(len(self.labels), np.float32), reach
+        return rows
 
     def matrix(self) -> Matrix:
         """Refuses bad values, at a cost that does not grow with the width of sparse rows."""
@@ -63,6 +70,11 @@ class Batch(NamedTuple):
         few.sum_duplicates()
         few.eliminate_zeros()
         return few, weights[chosen]
+
+
+def is_tame(rows: MemoryRows) -> bool:
+    """Whether there are enough rows to tell that none is far out, or alone in a column."""
+    return rows.n_rows >= SAMPLED_FROM and rows.survey[0].max() <= OUTLYING * (rows.n_features + 1)
 
 
 def joined(batches: Sequence[Batch]) -> Batch:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastlogreg.inputs.arrays import check_weights
-from fastlogreg.inputs.labels import as_labels, encode_labels
+from fastlogreg.inputs.labels import as_labels, code_type, encode_labels
 from fastlogreg.inputs.problem import class_factors, read_outcomes
 
 # Up to this many labels are looked up one by one.
@@ -37,13 +37,14 @@ def read_increment(
     present, codes = (y, None) if len(y) <= FEW_LABELS else encode_labels(y)
     position = {label: code for code, label in enumerate(classes.tolist())}
     try:
-        labels = np.array([position[label] for label in present.tolist()], np.int32)
+        labels = np.array([position[label] for label in present.tolist()], code_type(len(classes)))
     except KeyError as error:
         encode_labels(y)  # refuses a missing label in its own words
         raise ValueError(
             f"y holds {error} at row {y.tolist().index(*error.args)}, but the classes are {list(position)}."
         ) from None
-    labels = labels if codes is None else labels.take(codes)
+    if codes is not None:
+        labels = codes if np.array_equal(labels, range(len(labels))) else labels.take(codes)
     weights = given = check_weights(sample_weight, len(y))
     if class_weight is not None:
         if not isinstance(class_weight, Mapping):

@@ -7,21 +7,28 @@ from typing import Self
 
 import numpy as np
 
-from fastlogreg.data.batches import Batch, learn_rows
+from fastlogreg.data.batches import Batch, is_tame, learn_rows
 from fastlogreg.data.rows import Rows
 from fastlogreg.kernels.online import VALUE, Summary
 from fastlogreg.solvers.choice import sample_fit
 from fastlogreg.solvers.newton import Point, is_safe, line_search
 from fastlogreg.solvers.penalty import Penalty, inner
 from fastlogreg.solvers.quadratic import cholesky, coordinate_step, solve_factored, with_ridge
+from fastlogreg.solvers.stopping import SAFE_MOVE
 
 # Rows gathered for one update: enough to judge columns by, and to pay for factoring a Hessian.
 BLOCK_ROWS, BLOCK_ROWS_PER_COEFFICIENT = 256, 2
 # The Hessians' sampling errors average out over blocks, so later blocks need fewer terms.
 FIRST_TERMS_PER_COEFFICIENT, TERMS_PER_COEFFICIENT, FEWEST_TERMS = 100, 10, 2000
-# Each block's move is damped as by this much curvature in a column's furthest row, which keeps a separable
-# block from running away. The next block takes up what was left.
-DAMPING = 0.01
+# Each block's move is damped by the curvature of this many usual rows, which keeps a separable block from
+# running away. The next block takes up what was left.
+DAMPING_ROWS = 0.5
+# A column whose curvature is below this many times its furthest row's square is damped by a share of that.
+RARE_BELOW, RARE_DAMPING = 4, 0.02
+# Any other is damped by this share, so that round-off cannot build up along collinear columns.
+LEAST_DAMPING = 1e-8
+# Trusted rows are given the stream's usual Hessian, until they would make up this share of all.
+UNMEASURED_SHARE = 0.4
 MOST_STEPS = 30
 PEEKED_ROWS, PEEKED_ENTRIES = 1024, 2**21
 
@@ -37,7 +44,8 @@ class BlockLearner:
         self.block_rows = batch_size or max(BLOCK_ROWS, BLOCK_ROWS_PER_COEFFICIENT * coef.size)
         self.slope, self.hessian = np.zeros(coef.shape), np.zeros((coef.size, coef.size))
         self.centre: np.ndarray | None = None
-        self.seen = 0.0
+        self.tame_reach: np.ndarray | None = None  # of the last rows surveyed, if they had no outliers
+        self.seen = self.measured_at = 0.0
 
     @property
     def wanted_rows(self) -> int:
@@ -50,24 +58,37 @@ class BlockLearner:
         return self.coef.copy() if self.centre is None else shifted(self.coef, -self.centre)
 
     def learn(self, batch: Batch, penalty: Penalty) -> None:
+        # Surveying a batch costs more than learning it, so a stream without outliers is first taken on trust.
+        if self.tame_reach is not None and isinstance(batch.X, np.ndarray):
+            rows = batch.trusted_rows(self.has_intercept, self.centre, self.tame_reach)
+            if self.absorb(rows, batch.weight, penalty, trusted=True):
+                return
         alone = self.centre is None and len(batch.labels) == 1  # centred, it would move only the intercept
         rows = batch.rows(self.has_intercept, np.zeros(batch.X.shape[1]) if alone else self.centre)
-        seen, coef, anchor, slope = self.seen + batch.weight, self.coef, self.anchor, self.slope
+        self.absorb(rows, batch.weight, penalty, trusted=False)
+        self.tame_reach = rows.reach if is_tame(rows) else None
+
+    def absorb(self, rows: Rows, weight: float, penalty: Penalty, trusted: bool) -> bool:
+        """Learn the rows. Trusted ones are declined unless they look the part and need only one step."""
+        seen, coef, anchor, slope = self.seen + weight, self.coef, self.anchor, self.slope
         if self.centre is None:
             coef = anchor = penalty.clip(penalty.balanced(shifted(coef, rows.centre)))
             if self.inherited:  # the earlier fit ended where loss and penalty balance
                 slope = -penalty.l2 * coef - penalty.l1 * np.sign(coef)
-        per_coefficient = max(FIRST_TERMS_PER_COEFFICIENT * batch.weight / seen, TERMS_PER_COEFFICIENT)
+        per_coefficient = max(FIRST_TERMS_PER_COEFFICIENT * weight / seen, TERMS_PER_COEFFICIENT)
         n_terms = max(per_coefficient * coef.size, FEWEST_TERMS)
         at = rows.evaluate(coef)
-        hessian = at.curvature.matrix(n_terms)
+        if trusted and not (np.abs(at.gradient) <= weight * rows.reach).all():  # NaN fails too
+            return False
+        assumed = trusted and seen - self.measured_at < UNMEASURED_SHARE * seen
+        hessian = self.hessian * (weight / self.seen) if assumed else at.curvature.matrix(n_terms)
 
         # The inherited rows are gone, so their Hessian is taken to be like that of the stream.
-        damping = DAMPING * batch.weight / rows.n_rows * np.where(rows.reach > 0, rows.reach, 1) ** 2
-        prior, prior_slope = self.hessian + np.diag(np.tile(damping, len(coef))), slope
-        if self.inherited:
-            inherited = (self.hessian + hessian) * (self.inherited / seen)
-            prior, prior_slope = prior + inherited, slope + product(inherited, coef - anchor)
+        usual = (self.hessian + hessian) / seen
+        prior = self.hessian + usual * (DAMPING_ROWS * weight / rows.n_rows + self.inherited)
+        furthest = np.tile(np.where(rows.reach > 0, rows.reach, 1) ** 2, len(coef)) * (weight / rows.n_rows)
+        prior += np.diag(furthest * np.where(usual.diagonal() * seen < RARE_BELOW * furthest, RARE_DAMPING, LEAST_DAMPING))
+        prior_slope = slope + self.inherited * product(usual, coef - anchor)
 
         def visit(x: np.ndarray) -> Point:
             here, bend = at if x is coef else rows.evaluate(x), product(prior, x - coef)
@@ -76,14 +97,16 @@ class BlockLearner:
             return Point(x, objective, here._replace(gradient=here.gradient + prior_slope + bend))
 
         point = visit(coef)
-        if seen == batch.weight and not self.inherited:
+        if seen == weight and not self.inherited:
             guess = sample_fit(rows, penalty, "auto")
             point = point if guess is None else min(point, visit(guess), key=lambda one: one.objective)
         for steps_left in range(MOST_STEPS, -1, -1):
             hessian = hessian if point.coef is coef else point.at.curvature.matrix(n_terms)
             step, decrease = newton_step(hessian + prior, point, penalty)
-            if is_settled(rows, point, step, decrease):
+            if is_settled(rows, point, step, decrease, trusted):
                 break
+            if trusted:
+                return False
             if not steps_left or (found := line_search(visit, penalty, point, step)) is None:
                 step = np.zeros_like(step)
                 break
@@ -96,11 +119,16 @@ class BlockLearner:
         vars(self).update(
             coef=end, anchor=anchor, slope=slope, hessian=hessian, centre=rows.centre, seen=seen
         )
+        self.measured_at = self.measured_at if assumed else seen
+        return True
 
 
-def is_settled(rows: Rows, point: Point, step: np.ndarray, decrease: float) -> bool:
-    """Whether the step is within the noise of sampling, and short enough to trust without a look."""
-    return decrease <= step.size * rows.class_totals.sum() / rows.n_rows and is_safe(rows, point, step)
+def is_settled(rows: Rows, point: Point, step: np.ndarray, decrease: float, tame: bool) -> bool:
+    """Whether the step is within the noise of sampling, and short enough to take without a look."""
+    if not decrease <= step.size * rows.class_totals.sum() / rows.n_rows:
+        return False
+    # A tame row is not extreme in all its columns at once.
+    return bool(tame and np.linalg.norm(step * rows.reach) <= SAFE_MOVE) or is_safe(rows, point, step)
 
 
 def newton_step(hessian: np.ndarray, point: Point, penalty: Penalty) -> tuple[np.ndarray, float]:

@@ -58,7 +58,7 @@ class StochasticSteps:
             estimate = self.last[0].objective - point.objective
             self.review(point, *self.last)
         if self.whiten:
-            whitened = WhitenedEpoch(self.rows, self.penalty, point, self.caution)
+            whitened = WhitenedEpoch(self.rows, self.penalty, point, self.caution, self.patience)
             estimate = whitened.gap
         if estimate * self.patience <= allowed_gap or not self.epochs_left:
             proof = self.prover.propose(point, allowed_gap)
