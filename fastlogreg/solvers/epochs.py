@@ -119,7 +119,9 @@ class WhitenedEpoch:
     Under L1 or bounds, they keep to the signs and zeros that this Hessian predicts for the optimum.
     """
 
-    def __init__(self, rows: MemoryRows, penalty: Penalty, point: Point, caution: float, doubt: float) -> None:
+    def __init__(
+        self, rows: MemoryRows, penalty: Penalty, point: Point, caution: float, doubt: float
+    ) -> None:
         """`caution`, up to 1, shortens the steps. Less of it, or more `doubt`, enlarges the sample."""
         self.rows, self.penalty, self.point, self.caution = rows, penalty, point, caution
         n_terms = max(TERMS_PER_COEFFICIENT * rows.n_coefficients, FEWEST_TERMS) * doubt / caution**2

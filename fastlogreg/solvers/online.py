@@ -87,7 +87,9 @@ class BlockLearner:
         usual = (self.hessian + hessian) / seen
         prior = self.hessian + usual * (DAMPING_ROWS * weight / rows.n_rows + self.inherited)
         furthest = np.tile(np.where(rows.reach > 0, rows.reach, 1) ** 2, len(coef)) * (weight / rows.n_rows)
-        prior += np.diag(furthest * np.where(usual.diagonal() * seen < RARE_BELOW * furthest, RARE_DAMPING, LEAST_DAMPING))
+        prior += np.diag(
+            furthest * np.where(usual.diagonal() * seen < RARE_BELOW * furthest, RARE_DAMPING, LEAST_DAMPING)
+        )
         prior_slope = slope + self.inherited * product(usual, coef - anchor)
 
         def visit(x: np.ndarray) -> Point:
