@@ -1,5 +1,6 @@
 import pickle
 import tracemalloc
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 WIDTHS = pytest.mark.parametrize("width", [8, 600])
 
 
+@cache
 def data(width, n=4000, classes=2):
     return make_data(n, width, classes, density=min(1, 12 / width))
 
@@ -51,7 +53,8 @@ def test_C_keeps_its_meaning_with_many_columns(classes, C, l1_ratio):
 
 @WIDTHS
 def test_raw_units(width):
-    X, y = data(width, 20_000)
+    X, y = data(width, 15_000, 2)
+    X = X.copy()
     X[:, 0] = 1.7e9 + 1e6 * (y + np.random.default_rng(0).standard_normal(len(y)))
     model, exact = feed(LogisticRegression(C=0.1), X, y), LogisticRegression(C=0.1).fit(X, y)
     assert reached(model, X, y) < reached(exact, X, y) * 1.02

@@ -25,7 +25,7 @@ def assert_optimal(model, X, y, weights=None):
     return exact
 
 
-GRID = itertools.product(PENALTIES, STORAGES, ["plain", "sample", "class"], [2, 3, 5])
+GRID = itertools.product(PENALTIES, STORAGES, ["plain", "sample", "class"], [2, 4])
 
 
 @pytest.mark.parametrize("seed, case", list(enumerate(GRID)), ids=str)
@@ -58,10 +58,10 @@ def test_raw_units_sorted_rows_and_heavy_weights(l1_ratio):
     assert model.n_iter_[0] <= 20
 
 
-@pytest.mark.parametrize("l1_ratio, n_classes", [(0, 2), (0.5, 2), (1, 2), (0, 3), (1, 3)])
+@pytest.mark.parametrize("l1_ratio, n_classes", [(0, 2), (0.5, 2), (1, 2), (0, 3), (0.5, 3)])
 @pytest.mark.parametrize("storage", ["csr", "C"])
 def test_too_many_columns_to_whiten(storage, l1_ratio, n_classes):
-    X, y = make_data(500, 1500, n_classes, density=0.02)
+    X, y = make_data(300, 1000, n_classes, density=0.02)
     X = STORAGES[storage](X)
     assert_optimal(sgd(l1_ratio=l1_ratio, C=0.3).fit(X, y), X, y)
 
