@@ -5,7 +5,7 @@ from typing import Self
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from fastlogreg.data.matrix import LARGEST_VALUE, Matrix, read_only, refuse_value
+from fastlogreg.data.matrix import LARGEST_VALUE, Matrix, aligned, read_only, refuse_value
 from fastlogreg.kernels.selection import take_dense
 from fastlogreg.kernels.simd import LANES, padded
 from fastlogreg.kernels.threads import block_count
@@ -69,7 +69,7 @@ class DenseMatrix(Matrix):
         return n_outputs, self.width
 
     def pack(self, coef: np.ndarray) -> np.ndarray:
-        packed = np.zeros((len(coef), self.width))
+        packed = (np.zeros if len(coef) == 1 else aligned)((len(coef), self.width))
         packed[:, : coef.shape[1]] = coef
         return packed
 

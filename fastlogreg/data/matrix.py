@@ -1,6 +1,9 @@
 """What dense and sparse matrices in memory have in common: scratch space, sums over blocks and prediction."""
 
+import ctypes
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Self
 
@@ -29,13 +32,11 @@ def read_only(array: np.ndarray) -> np.ndarray:
 NO_WEIGHTS, NO_OFFSETS = read_only(np.empty(0)), read_only(np.empty((0, 0)))
 
 
-def aligned_zeros(*shape: int) -> np.ndarray:
+def aligned(shape: tuple[int, ...], allocate: Callable[[int], np.ndarray] = np.zeros) -> np.ndarray:
     """Starts on a cache line, so that no vector load straddles two."""
-    size = 1
-    for side in shape:
-        size *= side
-    memory = np.zeros(size + 7)
-    skip = -memory.__array_interface__["data"][0] % 64 // 8
+    size = math.prod(shape)
+    memory = allocate(size + 7)
+    skip = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % 64 // 8
     return memory[skip : skip + size].reshape(shape)
 
 
@@ -106,12 +107,12 @@ class Matrix(ABC):
         """The first arguments of every pass: the number of blocks, the storage, tiles and work space."""
         if n_outputs not in self._scratch:
             n_blocks, (tile_rows, shape) = self.block_count(n_outputs), self.tile_shape(n_outputs)
-            work = aligned_zeros(n_blocks, SPARE_ROWS + n_outputs, tile_rows)
-            self._scratch[n_outputs] = n_blocks, self.storage, aligned_zeros(n_blocks, *shape), work
+            work = aligned((n_blocks, SPARE_ROWS + n_outputs, tile_rows))
+            self._scratch[n_outputs] = n_blocks, self.storage, aligned((n_blocks, *shape)), work
         return self._scratch[n_outputs]
 
     def new_sums(self, n_outputs: int) -> np.ndarray:
-        return np.empty((self.scratch(n_outputs)[0], *self.packed_shape(n_outputs)))
+        return aligned((self.scratch(n_outputs)[0], *self.packed_shape(n_outputs)), np.empty)
 
     def total(self, sums: np.ndarray) -> np.ndarray:
         """Add up the blocks' sums, as outputs × (features + 1)."""

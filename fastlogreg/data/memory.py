@@ -11,7 +11,7 @@ from fastlogreg.data.matrix import (
     NO_WEIGHTS,
     PEEK_ROWS,
     Matrix,
-    aligned_zeros,
+    aligned,
     read_only,
     spread_rows,
 )
@@ -226,7 +226,7 @@ class MemoryCurvature(Curvature):
         n_terms, width = min(n_terms, all_terms), padded(size)
         work = n_terms * rows.costs[1] / 16 + all_terms
         n_blocks = block_count(work, rows.matrix.n_jobs) if work > 4 * len(pairs) * width**2 / 16 else 1
-        sums = aligned_zeros(len(pairs), -(-n_blocks // len(pairs)), width, width)
+        sums = aligned((len(pairs), -(-n_blocks // len(pairs)), width, width))
         threshold = 0.0 if n_terms == all_terms else self.threshold(n_terms)
         outer_products(
             n_blocks,
@@ -239,7 +239,7 @@ class MemoryCurvature(Curvature):
             threshold > 0 and not lower_bound,
             np.empty((n_blocks, BATCH_ROWS), np.intp),
             np.empty((n_blocks, BATCH_ROWS)),
-            aligned_zeros(n_blocks, BATCH_ROWS, width),
+            aligned((n_blocks, BATCH_ROWS, width)),
             sums,
         )
         rows.meter.entries += rows.n_entries * min(1, n_terms / max(1, rows.n_rows))

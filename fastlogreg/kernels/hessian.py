@@ -6,15 +6,17 @@ semi-definite, so any subset of the terms is a lower bound on the whole.
 
 import numpy as np
 from numba import uint64
+from numba.cpython.unsafe.numbers import trailing_zeros
 
-from fastlogreg.kernels.jit import kernel
+from fastlogreg.kernels.jit import inlined, kernel
 from fastlogreg.kernels.selection import lottery_number
 from fastlogreg.kernels.simd import combine, copy_row, prefetch
 from fastlogreg.kernels.threads import block_range, parallel
 from fastlogreg.kernels.tiles import Dense, Sparse, Storage, by_storage, value_at
 
-# Rows gathered for each matrix product: enough to amortise reading and writing the sum.
-BATCH_ROWS = 96
+# The most rows gathered for each matrix product: enough to amortise reading and writing the sum.
+BATCH_ROWS = 104
+MASK_ROWS = 64
 
 
 def add_dense_products(
@@ -56,6 +58,11 @@ def add_sparse_products(
 add_products = by_storage(add_dense_products, add_sparse_products)
 
 
+@inlined
+def term_weight(first: np.ndarray, second: np.ndarray, weights: np.ndarray, binary: bool, i: int) -> float:
+    return first[i] if binary else first[i] * second[i] * (weights[i] if len(weights) else 1.0)
+
+
 @parallel
 def outer_products(
     block: int,
@@ -79,20 +86,22 @@ def outer_products(
         pair, part = divmod(job, n_ranges)
         first, second, total = state[pairs[pair, 0]], state[pairs[pair, 1]], out[pair, part]
         start, stop = block_range(part, n_ranges, X.n_rows)
-        i, end = uint64(start), uint64(stop)
-        while i < end:
-            held = uint64(0)
-            while i < end and held < BATCH_ROWS:
-                curvature = (
-                    first[i] if binary else first[i] * second[i] * (weights[i] if len(weights) else 1.0)
-                )
-                rows[held], picked[held] = i, curvature
-                held += uint64(curvature * leverage[i] > threshold * lottery_number(i, pair))
-                i += uint64(1)
-            if reweight:
-                for t in range(held):
-                    picked[t] = max(picked[t], threshold / leverage[rows[t]])
-            add_products(X, rows[:held], picked, batch, total)
+        held = 0
+        for lo in range(start, stop, MASK_ROWS):
+            drawn = uint64(0)  # a mask of bits, since that loop vectorises
+            for t in range(uint64(min(MASK_ROWS, stop - lo))):
+                i = uint64(lo) + t
+                score = term_weight(first, second, weights, binary, i) * leverage[i]
+                drawn |= uint64(score > threshold * lottery_number(i, pair)) << t
+            while drawn:
+                i = uint64(lo) + trailing_zeros(drawn)
+                drawn &= drawn - uint64(1)
+                least = threshold / leverage[i] if reweight else 0.0
+                rows[held], picked[held] = i, max(term_weight(first, second, weights, binary, i), least)
+                held += 1
+            if held > BATCH_ROWS - MASK_ROWS or lo + MASK_ROWS >= stop:
+                add_products(X, rows[:held], picked, batch, total)
+                held = 0
 
 
 @kernel

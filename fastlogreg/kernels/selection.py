@@ -1,7 +1,7 @@
 """Choosing rows, and copying rows and columns out of a matrix."""
 
 import numpy as np
-from numba import uint32, uint64
+from numba import int32, uint32, uint64
 
 from fastlogreg.kernels.jit import inlined
 from fastlogreg.kernels.link import Target
@@ -15,7 +15,7 @@ ROW_STEP, DRAW_STEP = 2654435769, 3037000499
 
 @inlined
 def lottery_number(row: int, draw: int) -> float:
-    return uint32(uint64(row) * uint64(ROW_STEP) + uint64(draw) * uint64(DRAW_STEP)) * 2.0**-32
+    return 0.5 + int32(uint64(row) * uint64(ROW_STEP) + uint64(draw) * uint64(DRAW_STEP)) * 2.0**-32
 
 
 @parallel

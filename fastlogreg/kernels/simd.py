@@ -4,7 +4,7 @@ Nothing here checks bounds. Arrays are float64, and rows are contiguous and a mu
 except where a docstring says otherwise.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numba
@@ -84,12 +84,13 @@ class Emitter:
     def accumulators(self, rows: int, columns: int) -> list[list[Any]]:
         return [[cgutils.alloca_once_value(self.builder, ZERO) for _ in range(columns)] for _ in range(rows)]
 
-    def accumulate(self, sums: list[list[Any]], lefts: list[Any], rights: list[Any]) -> None:
+    def accumulate(self, sums: Iterable[Sequence[Any]], streamed: Iterable[Any], held: list[Any]) -> None:
+        """`sums[i][j] += streamed[i] * held[j]`. Loading `streamed` lazily keeps all else in registers."""
         b = self.builder
-        for column, right in enumerate(rights):
-            for row, left in enumerate(lefts):
-                product = b.fmul(left, right, flags=["contract"])
-                b.store(b.fadd(b.load(sums[row][column]), product, flags=["contract"]), sums[row][column])
+        for totals, vector in zip(sums, streamed, strict=True):
+            for total, other in zip(totals, held, strict=True):
+                product = b.fmul(vector, other, flags=["contract"])
+                b.store(b.fadd(b.load(total), product, flags=["contract"]), total)
 
     def totals(self, vectors: list[Any]) -> Any:
         """One vector of the sums of LANES vectors."""
@@ -129,23 +130,27 @@ def combine(typing: Any, out: Any, left: Any, right: Any, depth: Any, upper: Any
         out, left, right, depth, upper = e.args
         n_rows, n_columns = e.shape(out)
 
-        def strip(j: Any, width: int) -> None:
+        def block(i: Any, height: int, j: Any, width: int) -> None:
+            rows = [e.plus(i, row) for row in range(height)]
             columns = [e.plus(j, lane) for lane in range(0, width, LANES)]
+            sums = e.accumulators(height, len(columns))
+            with cgutils.for_range(builder, depth) as loop:
+                line = e.strided(left, left.data, 1, loop.index)
+                lefts = (e.spread(builder.load(e.strided(left, line, 0, row))) for row in rows)
+                e.accumulate(sums, lefts, [e.load(e.at(right, loop.index, column)) for column in columns])
+            for row, row_sums in zip(rows, sums, strict=True):
+                for column, total in zip(columns, row_sums, strict=True):
+                    e.add_to(e.at(out, row, column), builder.load(total))
 
-            def block(i: Any, height: int) -> None:
-                rows = [e.plus(i, row) for row in range(height)]
-                sums = e.accumulators(height, len(columns))
-                with cgutils.for_range(builder, depth) as loop:
-                    column = e.strided(left, left.data, 1, loop.index)
-                    lefts = [e.spread(builder.load(e.strided(left, column, 0, row))) for row in rows]
-                    e.accumulate(sums, lefts, [e.load(e.at(right, loop.index, c)) for c in columns])
-                for row, row_sums in zip(rows, sums, strict=True):
-                    for column, total in zip(columns, row_sums, strict=True):
-                        e.add_to(e.at(out, row, column), builder.load(total))
+        def strip(j: Any, width: int) -> None:
+            stop = builder.select(upper, e.plus(j, width), even_rows)
+            e.chunks(stop, (4, 2), lambda i, height: block(i, height, j, width))
 
-            e.chunks(builder.select(upper, e.plus(j, width), n_rows), (4, 2, 1), block)
-
-        e.chunks(n_columns, (STRIP * LANES, 2 * LANES, LANES), strip)
+        even_rows = builder.and_(n_rows, INDEX(-2))
+        e.chunks(n_columns, (STRIP * LANES, LANES), strip)
+        with builder.if_then(builder.icmp_signed("<", even_rows, n_rows)):
+            # A single row needs a wider block to hide the latency of its additions.
+            e.chunks(n_columns, (6 * LANES, 2 * LANES, LANES), lambda j, width: block(even_rows, 1, j, width))
 
     return types.void(out, left, right, types.int64, types.boolean), generate
 
@@ -165,11 +170,12 @@ def dots(typing: Any, out: Any, left: Any, right: Any) -> Any:
                 sums = e.accumulators(height, width)
                 with cgutils.for_range_slice(builder, INDEX(0), e.shape(right)[1], INDEX(LANES)) as (k, _):
                     lefts = [e.load(e.at(left, row, k)) for row in rows]
-                    e.accumulate(sums, lefts, [e.load(e.at(right, e.plus(j, c), k)) for c in range(width)])
+                    rights = (e.load(e.at(right, e.plus(j, column), k)) for column in range(width))
+                    e.accumulate(zip(*sums, strict=True), rights, lefts)
                 for row, row_sums in zip(rows, sums, strict=True):
                     e.add_to(e.at(out, row, j), e.totals([builder.load(total) for total in row_sums]))
 
-            e.chunks(n_rows, (STRIP - 1, 1), block)
+            e.chunks(n_rows, (3, 1), block)
 
         e.chunks(n_columns, (LANES,), strip)
 
