@@ -1,5 +1,6 @@
 """A NumPy array or memory map of either order and any real dtype, read in place."""
 
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -9,7 +10,7 @@ from fastlogreg.data.matrix import LARGEST_VALUE, Matrix, aligned, read_only, re
 from fastlogreg.kernels.selection import take_dense
 from fastlogreg.kernels.simd import LANES, padded
 from fastlogreg.kernels.threads import block_count
-from fastlogreg.kernels.tiles import Dense
+from fastlogreg.kernels.tiles import Dense, Sparse
 
 # Float64 entries in a tile that stays in the first-level cache, and the most in any tile.
 SMALL_TILE, LARGE_TILE = 2048, 2**18
@@ -95,6 +96,13 @@ class DenseMatrix(Matrix):
             out if self.storage.by_row else out.T,
         )
         return type(self)(out, self.n_jobs, self.has_intercept, self.centre[columns])
+
+    @cached_property
+    def by_column(self) -> Sparse:
+        values = np.subtract(self.array.T, self.centre[:, None], order="C").ravel()
+        rows = np.tile(np.arange(self.n_rows, dtype=np.uint32), self.n_features)
+        starts = np.arange(self.n_features + 1, dtype=np.uint64) * np.uint64(self.n_rows)
+        return Sparse(read_only(values), read_only(rows), starts, self.n_features, self.n_rows, float(self.has_intercept))
 
     def mean_squares(self, rows: np.ndarray) -> np.ndarray:
         peek = self.array[rows[:: 1 + len(rows) * self.n_features // SCAN_ENTRIES]] - self.centre

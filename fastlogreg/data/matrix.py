@@ -12,6 +12,7 @@ import numpy as np
 from fastlogreg.kernels import passes
 from fastlogreg.kernels.link import MARGINS, SPARE_ROWS
 from fastlogreg.kernels.threads import block_count
+from fastlogreg.kernels.tiles import Sparse
 
 # The square of a larger value, summed over rows, could overflow.
 LARGEST_VALUE = 1e100
@@ -86,6 +87,11 @@ class Matrix(ABC):
     @abstractmethod
     def take(self, rows: np.ndarray | None, columns: np.ndarray | None) -> Self:
         """A copy of these rows and columns; None means all."""
+
+    @cached_property
+    @abstractmethod
+    def by_column(self) -> Sparse:
+        """A centred copy, transposed."""
 
     @abstractmethod
     def mean_squares(self, rows: np.ndarray) -> np.ndarray: ...

@@ -284,8 +284,8 @@ class MemoryCurvature(Curvature):
         state = np.ascontiguousarray(self.state[:, rows]) * (factors if len(self.state) == 1 else 1)
         return type(self)(self.rows.take(rows, factors, subset), state)
 
-    def pooled(self) -> Self:
-        return type(self)(self.rows, self.diagonal_weights.mean(axis=0, keepdims=True))
+    def pooled(self, classes: slice) -> Self:
+        return type(self)(self.rows, self.diagonal_weights[classes].mean(axis=0, keepdims=True))
 
     def unsaturated(self) -> Self:
         floor = SATURATED * (self.rows.weights if len(self.state) == 1 else 1)

@@ -44,8 +44,8 @@ class Curvature(ABC):
         """For these features, in rising order, and the intercept; estimated from about `n_rows` rows."""
 
     @abstractmethod
-    def pooled(self) -> "Curvature":
-        """With one output, whose curvature in each row is the mean of the classes'."""
+    def pooled(self, classes: slice) -> "Curvature":
+        """With one output, whose curvature in each row is the mean of these classes'."""
 
     @abstractmethod
     def unsaturated(self) -> "Curvature":

@@ -142,6 +142,10 @@ class SparseMatrix(Matrix):
         selection.transpose(len(counts), self.storage, counts.cumsum(axis=0) - counts + out.starts[:-1], out)
         return type(self)(out, self.n_jobs)
 
+    @cached_property
+    def by_column(self) -> Sparse:
+        return self.transposed().storage
+
     def tile_shape(self, n_outputs: int) -> tuple[int, tuple[int, int]]:
         return TILE_ROWS, (1, padded(n_outputs) + 16)  # the margin keeps blocks off each other's cache lines
 

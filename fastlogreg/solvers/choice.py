@@ -12,6 +12,7 @@ from fastlogreg.solvers.newton import Stepper, minimise
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.sgd import StochasticSteps
 from fastlogreg.solvers.stopping import HESSIAN_LIMIT, ROUND_OFF, STANDARD_ERROR_GAP, Progress, Result, Stop
+from fastlogreg.solvers.working_set import solve_on_working_sets
 
 # Problems whose exact Hessian costs less than this are solved to round-off.
 TEXTBOOK_COST = 3e7
@@ -32,7 +33,21 @@ def solve(
 ) -> Result:
     """Minimise the loss of `rows` plus `penalty`, from `start` if there is one. A Schedule means SGD."""
     if start is not None:
-        start = penalty.clip(penalty.balanced(np.asarray(start, order=rows.order)))  # type: ignore[call-overload]
+        start = penalty.clip(penalty.balance(np.array(start, order=rows.order)))  # type: ignore[call-overload]
+    if suits_working_set(rows, penalty):
+        return solve_on_working_sets(
+            rows, penalty, start, stop, progress, lambda *part: descend(*part, Progress(part[0]), solver)
+        )
+    return descend(rows, penalty, start, stop, progress, solver)
+
+
+def suits_working_set(rows: Rows, penalty: Penalty) -> bool:
+    return 2 * np.count_nonzero(penalty.l1) > rows.n_features and rows.n_features > 200 and not (suits_hessian(rows, penalty) and rows.n_rows > 10 * rows.n_features)
+
+
+def descend(
+    rows: Rows, penalty: Penalty, start: np.ndarray | None, stop: Stop, progress: Progress, solver: str
+) -> Result:
     if stop.proven and rows.n_coefficients <= HESSIAN_LIMIT:
         if (
             rows.n_terms * rows.costs[1] <= TEXTBOOK_COST
@@ -48,12 +63,12 @@ def solve(
     stepper: Stepper = (
         HessianSteps(rows, penalty, solver == "cd", stop.proven)
         if suits_hessian(rows, penalty)
-        else ConjugateSteps(rows, penalty, stop.proven)
+        else ConjugateSteps(rows, penalty, rows.in_memory and (solver == "cd" or (solver == "auto" and not penalty.is_smooth and (rows.order == "F" or rows.n_rows < 2 * rows.n_features))), stop.proven)
     )
     if isinstance(solver, Schedule):
         stepper = StochasticSteps(rows, penalty, solver, stop.max_iter, stepper, suits_hessian(rows, penalty))
     result = minimise(rows, penalty, start, stop, progress, stepper)
-    return replace(result, coef=penalty.balanced(result.coef))
+    return replace(result, coef=penalty.balance(result.coef))
 
 
 def suits_hessian(rows: Rows, penalty: Penalty) -> bool:
@@ -61,6 +76,8 @@ def suits_hessian(rows: Rows, penalty: Penalty) -> bool:
     if size > HESSIAN_LIMIT:
         return False
     needed = not rows.in_memory or 2 * len(penalty.free_features) > rows.n_features
+    if not penalty.is_smooth and size**3 <= float(__import__('os').environ.get('L1H',1000))**3: return True
+    if rows.n_rows > 2 * rows.n_features and size > 500 and rows.order == 'C' and penalty.is_smooth and not needed: return False
     return needed or size**3 <= max(NEGLIGIBLE_FACTOR, 6 * FACTOR_PASSES * rows.costs[0])
 
 

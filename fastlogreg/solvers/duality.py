@@ -1,61 +1,64 @@
 """A bound on the distance from the optimal objective that needs no Hessian.
 
-The dual point is the residuals as a step would change them to first order. The step is corrected so that
-the free coefficients' slopes vanish, as they must for a feasible point. The loss's part of the gap is then a
-Kullback–Leibler divergence, which the step's curvature bounds if it is a safe move.
+The dual point is the residuals as a step changes them to first order. The step is corrected so that the free
+coefficients' slopes vanish, as they must for a feasible point. The loss's part of the gap is then the
+divergence of those residuals from the true ones after the step, which is of fourth order in a safe move.
 """
 
 import numpy as np
 
-from fastlogreg.solvers.newton import Point
+from fastlogreg.solvers.model import Model
+from fastlogreg.solvers.newton import Proposal
 from fastlogreg.solvers.penalty import Penalty, inner
 from fastlogreg.solvers.quadratic import cholesky, solve_factored, with_ridge
+from fastlogreg.solvers.stopping import SAFE_MOVE
 
 
-def penalty_gap(penalty: Penalty, coef: np.ndarray, slope: np.ndarray, loss: float) -> float:
-    """The penalised coefficients' part of the gap, where the dual point gives the loss this slope."""
-    ridged = penalty.l2 > 0
-    inverse = np.divide(1, penalty.l2, out=np.zeros(len(ridged)), where=ridged)
+def loss_gap(model: Model, largest_move: float) -> float:
+    """A χ² bound, from curvature changing by at most a factor of exp(move)."""
+    if not largest_move <= SAFE_MOVE:
+        return np.inf
+    curvature = abs(inner(model.x - model.point.coef, model.slope - model.point.at.gradient))
+    return float(np.exp(3 * largest_move) / 4 * largest_move**2 * curvature)
+
+
+def penalty_gap(penalty: Penalty, x: np.ndarray, slope: np.ndarray, objective: float) -> float:
+    """The penalised coefficients' part of the gap at `x`, where the dual point gives the loss this slope."""
     if penalty.is_smooth:
-        full_slope = slope + penalty.l2 * coef
-        return inner(full_slope * inverse, full_slope) / 2
+        residual = penalty.l2 * x
+        residual += slope
+        return float(np.einsum("kj,kj->j", residual, residual) @ penalty.inverse_l2) / 2
 
     # With L1 alone and no bound in the way, a slope beyond l1 is infeasible: scale the dual point down.
     far_bound = np.where(slope < 0, penalty.upper, penalty.lower)
-    limited = ~ridged & np.isinf(far_bound)
+    limited = (penalty.l2 == 0) & np.isinf(far_bound)
     excess = np.divide(np.abs(slope), penalty.l1, out=np.zeros_like(slope), where=limited & (penalty.l1 > 0))
     scale = 1 / max(1, excess.max())
     slope = slope * scale
     pull = np.maximum(np.abs(slope) - penalty.l1, 0) * -np.sign(slope)
-    best = np.where(ridged, pull * inverse, np.where(limited | (pull == 0), 0, far_bound))
-    best = np.where(limited & (penalty.l1 == 0), coef, np.clip(best, penalty.lower, penalty.upper))
-    gap = (
-        inner(slope + penalty.l2 * (coef + best) / 2, coef - best)
-        + ((np.abs(coef) - np.abs(best)) @ penalty.l1).sum()
-    )
-    return float(gap) + (1 - scale) * loss
+    best = np.where(penalty.l2 > 0, pull * penalty.inverse_l2, np.where(limited | (pull == 0), 0, far_bound))
+    best = np.where(limited & (penalty.l1 == 0), x, np.clip(best, penalty.lower, penalty.upper))
+    return inner(slope, x - best) + penalty.change(best, x - best) + (1 - scale) * objective
 
 
-def duality_gap(
-    penalty: Penalty, point: Point, step: np.ndarray, slope: np.ndarray
-) -> tuple[np.ndarray, float]:
-    """The corrected step and the gap at `point`, given the quadratic model's slope after `step`."""
-    curvature, free = point.at.curvature, penalty.free_features
-    # A coefficient that its bound holds back needs no correction.
-    pushed = (point.coef[:, free] <= penalty.lower[free]) & (slope[:, free] > 0)
-    pushed |= (point.coef[:, free] >= penalty.upper[free]) & (slope[:, free] < 0)
-    loose = np.column_stack([~pushed, np.ones(len(step), bool)])
+def prove(model: Model, penalty: Penalty) -> Proposal:
+    """The step to the model's corrected coefficients, and the duality gap there."""
+    point, free = model.point, penalty.free_features
     columns = np.append(free, -1)
-    matrix = with_ridge(curvature.columns(free).matrix(), penalty.columns(free))[
-        np.ix_(loose.ravel(), loose.ravel())
-    ]
-    block, correction = np.zeros(loose.shape), np.zeros_like(step)
-    block[loose] = solve_factored(cholesky(matrix), -slope[:, columns][loose])
+    x, slope, limits = model.x[:, columns], model.slope[:, columns], penalty.columns(free)
+    loose = ~(((x <= limits.lower) & (slope > 0)) | ((x >= limits.upper) & (slope < 0)))
+    matrix = with_ridge(point.at.curvature.columns(free).matrix(), limits)[np.ix_(loose.ravel(), loose.ravel())]
+    block, correction = np.zeros(loose.shape), np.zeros_like(model.x)
+    block[loose] = solve_factored(cholesky(matrix), -slope[loose])
     correction[:, columns] = block
-    step, slope = step + correction, slope + curvature.product(correction)
-    slope[:, columns] = np.where(loose, 0, slope[:, columns])
-    unmet = np.where(slope[:, free] < 0, penalty.upper[free], penalty.lower[free])
-    if (np.isinf(unmet) & (slope[:, free] != 0)).any():
-        return step, np.inf
-    divergence = abs(inner(step, slope - point.at.gradient))
-    return step, divergence + penalty_gap(penalty, point.coef, slope, point.at.loss)
+    corrected_slope = model.product(correction)
+    corrected_slope += model.slope
+    still_held = np.sign(corrected_slope[:, columns]) == np.sign(slope)
+    if not ((limits.clip(x + block) == x + block).all() and still_held[~loose].all()):
+        return Proposal(model.x - point.coef)
+    correction += model.x
+    model.x, model.slope = correction, corrected_slope
+    model.slope[:, columns] *= ~loose
+    step = model.x - point.coef
+    gap = penalty_gap(penalty, model.x, model.slope, point.objective)
+    return Proposal(step, gap + loss_gap(model, point.at.curvature.largest_move(step)), exact=True, safe=True)

@@ -28,7 +28,8 @@ class Point(NamedTuple):
 class Proposal(NamedTuple):
     step: np.ndarray
     gap: float = np.inf  # bounds the distance from the optimal objective, provided that `step` is a safe move
-    exact: bool = False  # if so, a safe step is sure to lower the objective
+    exact: bool = False  # if so, the gap still holds after the step
+    safe: bool = False  # whether the move is already known to be safe
 
 
 class Stepper(Protocol):
@@ -66,7 +67,7 @@ def minimise(
 
     for iteration in range(stop.max_iter + 1):
         allowed_gap = stop.allowed_gap(point.objective)
-        step, gap, exact = stepper.propose(point, allowed_gap)
+        step, gap, exact, safe = stepper.propose(point, allowed_gap)
         if gap <= allowed_gap and not stop.proven:
             return Result(point.coef, Status.CONVERGED, stepper.method)
         vanishing = point.at.loss <= SATURATED * null_loss
@@ -74,7 +75,7 @@ def minimise(
             separated = separated_features(rows, point.at.curvature, penalty.free_features)
             if len(separated):
                 return Result(point.coef, Status.SEPARATED, stepper.method, separated)
-        if gap <= allowed_gap and is_safe(rows, point, step):
+        if gap <= allowed_gap and (safe or is_safe(rows, point, step)):
             return Result(
                 penalty.clip(point.coef + step) if exact else point.coef, Status.CONVERGED, stepper.method
             )

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+from scipy.linalg import blas
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +46,11 @@ class Penalty:
         unpenalised = np.flatnonzero(self.l1[:-1] + self.l2[:-1] == 0)
         return unpenalised[self.upper[unpenalised] - self.lower[unpenalised] == np.inf]
 
+    @cached_property
+    def inverse_l2(self) -> np.ndarray:
+        """Zero where there is no L2 penalty."""
+        return np.divide(1, self.l2, out=np.zeros(len(self.l2)), where=self.l2 > 0)
+
     def columns(self, subset: np.ndarray) -> Self:
         """For these features and the intercept."""
         kept = np.append(subset, -1)
@@ -53,6 +59,12 @@ class Penalty:
     def value(self, coef: np.ndarray) -> float:
         ridge = inner(self.l2 * coef, coef) / 2
         return ridge if self.is_smooth else ridge + float((np.abs(coef) @ self.l1).sum())
+
+    def change(self, coef: np.ndarray, step: np.ndarray) -> float:
+        """`value(coef + step) - value(coef)`, without the cancellation."""
+        pull = self.l2 * step
+        ridge = inner(pull, coef) + inner(pull, step) / 2
+        return ridge if self.is_smooth else ridge + float(((np.abs(coef + step) - np.abs(coef)) @ self.l1).sum())
 
     def clip(self, coef: np.ndarray) -> np.ndarray:
         return coef if self.is_smooth else np.clip(coef, self.lower, self.upper)
@@ -72,11 +84,20 @@ class Penalty:
         lower = np.where(kinked & (signs >= 0), np.maximum(self.lower, 0), self.lower)
         return lower, np.where(kinked & (signs <= 0), np.minimum(self.upper, 0), self.upper)
 
-    def balanced(self, coef: np.ndarray) -> np.ndarray:
-        """Softmax ignores a shift common to all classes. Make the smooth columns sum to zero."""
-        return coef if len(coef) == 1 else coef - coef.mean(axis=0) * self.smooth_columns
+    def balance(self, coef: np.ndarray) -> np.ndarray:
+        """Softmax ignores a shift common to all classes. Make the smooth columns sum to zero, in place."""
+        if len(coef) > 1:
+            coef -= np.einsum("kj->j", coef) * (self.smooth_columns / len(coef))
+        return coef
 
 
 def inner(a: np.ndarray, b: np.ndarray) -> float:
     """Σ a·b, without copying arrays that share either memory order."""
     return float(np.vdot(a.T, b.T) if a.flags.f_contiguous else np.vdot(a, b))
+
+
+def add_multiple(total: np.ndarray, factor: float, other: np.ndarray) -> np.ndarray:
+    """`total += factor * other` without a temporary, for a contiguous `total`."""
+    order = "F" if total.flags.f_contiguous else "C"
+    blas.daxpy(other.ravel(order), total.ravel(order), a=factor)  # type: ignore[arg-type]
+    return total

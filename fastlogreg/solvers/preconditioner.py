@@ -1,35 +1,118 @@
-"""An approximate inverse Hessian: a Gram block for the heaviest columns, a centred diagonal for the rest."""
+"""An approximate inverse Hessian: for each class, a block for the heaviest columns and a diagonal for the rest.
+
+The intercept is eliminated first, which centres every column on its curvature-weighted mean.
+"""
 
 import numpy as np
 
 from fastlogreg.data.rows import Curvature, Rows
+from fastlogreg.solvers.newton import Point
 from fastlogreg.solvers.penalty import Penalty
-from fastlogreg.solvers.quadratic import LEAST_CURVATURE
-
-# The block may cost this many passes to build and to factor.
-BLOCK_PASSES = 3
-ROWS_PER_COLUMN = 12
-LARGEST_BLOCK = 2048
-# Shrinks the block's correlations, since a sample overstates how nearly singular it is.
-BLOCK_DAMPING = 1e-3
+from fastlogreg.solvers.quadratic import LEAST_CURVATURE, cholesky, solve_factored
+import os
+E=lambda k,d:float(os.environ.get(k,d))
+# The blocks may cost this many passes to build, and as many to factor.
+BLOCK_PASSES = E("BP",10)
+TERMS_PER_COLUMN = E("TPC",6)
+# Entries in the blocks of all classes, unless X has more; past that, the classes share one block.
+BLOCK_ENTRIES = 2**23
+# A sample makes a block look more nearly singular than it is, so its diagonal is raised by this share.
+BLOCK_DAMPING = E("BD",1e-4)
+# A sparse column is worth a place in a block if this share of the rows have it.
+HEAVY_SHARE = E("HS",0.02)
+STREAM_SAMPLE = 100_000
 
 
 class Preconditioner:
-    def __init__(self, rows: Rows, penalty: Penalty, curvature: Curvature) -> None:
-        firsts, seconds = curvature.moments()
+    def __init__(self, rows: Rows, penalty: Penalty) -> None:
+        self.rows, self.penalty = rows, penalty
+        self.heavy = np.empty(0, np.intp)
+        self.blocks: list[np.ndarray] | None = None
+        self.factors: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self.n_uses = 0
+
+    def refresh(self, point: Point) -> None:
+        """Move to a new point. The blocks are kept until their use has cost as much as building them."""
+        self.point = point
+        self.means, self.diagonal = firsts, seconds = point.at.curvature.moments()
         self.totals = np.maximum(seconds[:, -1:], LEAST_CURVATURE)
-        self.means = firsts / self.totals
+        if self.n_uses > BLOCK_PASSES / 2:
+            self.discard_blocks()
+        if self.blocks is None:
+            self.heavy, self.shared = heavy_columns(self.rows, firsts, seconds)
+        self.means /= self.totals
         self.means[:, -1] = 0
-        # The floor covers a constant column, whose variance is lost in cancellation.
-        self.diagonal = np.maximum(seconds - firsts * self.means, 1e-12 * seconds) + (
-            penalty.l2 + LEAST_CURVATURE
-        )
-        self.balanced = penalty.balanced
+        explained = np.square(self.means)
+        explained *= self.totals * (1 - 1e-12)  # short of all, for a constant column's is lost in cancellation
+        self.diagonal -= explained
+        self.diagonal += self.penalty.l2 + LEAST_CURVATURE
+
+    def discard_blocks(self) -> bool:
+        had_any, self.blocks, self.factors, self.n_uses = bool(self.blocks), None, {}, 0
+        return had_any
+
+    def correlations(self) -> list[np.ndarray]:
+        """Of the heavy columns, from rows drawn by curvature. The exact diagonal gives them their scale."""
+        rows, curvature, size = self.rows, self.point.at.curvature, len(self.heavy)
+        if not size:
+            return []
+        if not rows.in_memory:
+            curvature = rows.sample(STREAM_SAMPLE).evaluate(self.point.coef).curvature
+        n_terms = max(TERMS_PER_COLUMN * size, 2000) * (10 if rows.order == "F" else 1)
+        curvature = curvature.columns(self.heavy, np.inf if size == rows.n_features else 3 * n_terms * rows.n_outputs)
+        blocks = []
+        for classes in [slice(None)] if self.shared else [slice(k, k + 1) for k in range(rows.n_outputs)]:
+            gram = curvature.pooled(classes).matrix(n_terms)
+            block = gram[:-1, :-1] - np.outer(gram[-1, :-1], gram[-1, :-1] / max(gram[-1, -1], LEAST_CURVATURE))
+            diagonal = np.maximum(block.diagonal(), 1e-12 * gram.diagonal()[:-1]) * (1 + BLOCK_DAMPING)
+            scale = 1 / np.sqrt(diagonal + self.penalty.l2[self.heavy] + LEAST_CURVATURE)
+            block *= scale
+            block *= scale[:, None]
+            np.fill_diagonal(block, 1)
+            blocks.append(block)
+        return blocks
+
+    def factor(self, index: int, block: np.ndarray, kept: np.ndarray) -> np.ndarray:
+        if index not in self.factors or not np.array_equal(self.factors[index][0], kept):
+            self.factors[index] = kept, cholesky(block if kept.all() else block[np.ix_(kept, kept)])
+        return self.factors[index][1]
 
     def apply(self, residual: np.ndarray, face: np.ndarray | None) -> np.ndarray:
-        """Solves with the intercept eliminated, which centres every column on its curvature-weighted mean."""
-        direction = (residual - self.means * residual[:, -1:]) / self.diagonal
+        direction = self.means * -residual[:, -1:]
+        direction += residual
+        direction /= self.diagonal
         if face is not None:
             direction *= face
+        self.n_uses += 1
+        if self.blocks is None:
+            self.blocks = self.correlations()
+        for index, block in enumerate(self.blocks):
+            classes = slice(None) if len(self.blocks) == 1 else slice(index, index + 1)
+            kept = np.ones(len(self.heavy), bool) if face is None else face[classes, self.heavy].all(axis=0)
+            if kept.any():
+                part = classes, self.heavy[kept]
+                root = np.sqrt(self.diagonal[part])
+                direction[part] = solve_factored(self.factor(index, block, kept), (direction[part] * root).T).T / root
         direction[:, -1] -= np.einsum("kj,kj->k", self.means, direction)
-        return self.balanced(direction)
+        return self.penalty.balance(direction)
+
+
+def heavy_columns(rows: Rows, firsts: np.ndarray, seconds: np.ndarray) -> tuple[np.ndarray, bool]:
+    """The columns of the blocks, and whether the classes must share one."""
+    budget = BLOCK_PASSES * rows.costs[0]
+    weight = seconds.sum(axis=0)
+    if rows.order == "F":
+        common = firsts.sum(axis=0)[:-1] ** 2 > HEAVY_SHARE * weight[:-1] * weight[-1]
+        wanted = int(np.count_nonzero(common | (weight[:-1] > weight[-1])))
+    else:
+        wanted = rows.n_features if rows.n_rows > 2 * rows.n_features else 0
+
+    def affordable(n_blocks: int) -> int:
+        by_time = (budget / n_blocks / (TERMS_PER_COLUMN / 2)) ** (1 / 3)
+        return int(min(by_time, (max(BLOCK_ENTRIES, rows.n_entries / 4) / n_blocks) ** 0.5))
+
+    shared = affordable(rows.n_outputs) < 0.7 * wanted
+    size = min(wanted, int(affordable(1 if shared else rows.n_outputs) / 0.7))
+    if size < 2:
+        return np.empty(0, np.intp), shared
+    return np.sort(np.argpartition(-weight[:-1], size - 1)[:size]), shared

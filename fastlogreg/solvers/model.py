@@ -1,0 +1,25 @@
+"""The loss's quadratic model at a point, plus the penalty, known only through Hessian products."""
+
+import numpy as np
+
+from fastlogreg.solvers.newton import Point
+from fastlogreg.solvers.penalty import Penalty, inner
+
+
+class Model:
+    """Holds the best coefficients `x` found so far, and the quadratic's `slope` there."""
+
+    def __init__(self, penalty: Penalty, point: Point) -> None:
+        self.penalty, self.point = penalty, point
+        self.x, self.slope = point.coef, point.at.gradient
+        self.work = 0.0  # in passes
+
+    def product(self, direction: np.ndarray) -> np.ndarray:
+        self.work += 1
+        return self.point.at.curvature.product(direction)
+
+    def decrease(self, x: np.ndarray | None = None, slope: np.ndarray | None = None) -> float:
+        x, slope = self.x if x is None else x, self.slope if slope is None else slope
+        step, penalty = x - self.point.coef, self.penalty
+        change = inner(step, self.point.at.gradient) + inner(step, slope)
+        return -change / 2 - penalty.change(self.point.coef, step)

@@ -1,0 +1,120 @@
+"""Steps on a quadratic model that find which coefficients rest at zero or at a bound.
+
+Both kinds carry momentum. Without it they crawl along directions in which columns cancel, as nested
+one-hot columns do, and only the L1 penalty gives a slope.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fastlogreg.data.memory import MemoryCurvature
+from fastlogreg.kernels import coordinates
+from fastlogreg.solvers.model import Model
+from fastlogreg.solvers.penalty import inner
+from fastlogreg.solvers.preconditioner import Preconditioner
+
+# A coefficient at zero is swept if its slope is at least this share of its L1 penalty.
+NEARLY_ENTERING = 0.8
+
+
+def momentum_after(n_steps: int) -> float:
+    return n_steps / (n_steps + 3)
+
+
+class ColumnSweeps:
+    """Coordinate descent in random order, for rows in memory."""
+
+    def __init__(self, model: Model, preconditioner: Preconditioner) -> None:
+        curvature, penalty = model.point.at.curvature, model.penalty
+        assert isinstance(curvature, MemoryCurvature)
+        self.model, self.state, self.rows = model, curvature.state, curvature.rows
+        self.binary = len(self.state) == 1
+        near = np.abs(model.slope) >= NEARLY_ENTERING * penalty.l1
+        self.swept = output, column = np.nonzero((model.x != 0) | near)
+        centring = 0 if self.binary else preconditioner.means**2 * preconditioner.totals
+        point = model.point
+        per_coefficient = point.coef, point.at.gradient, preconditioner.diagonal + centring, preconditioner.means
+        per_column = penalty.l1, penalty.l2, penalty.lower, penalty.upper
+        self.coordinates = coordinates.Coordinates(
+            output.copy(),
+            column.copy(),
+            *(values[self.swept] for values in per_coefficient),
+            *(values[column] for values in per_column),
+        )
+        self.total = float(preconditioner.totals[0, 0])
+        self.x, step = model.x[self.swept], model.x - point.coef
+        if self.binary:
+            step[0, -1] = 0
+            self.x[-1] -= model.slope[0, -1] / self.total
+        self.moves = np.zeros((*self.state.shape, 2))
+        self.moves[..., 1] = self.state if self.binary else self.state * self.rows.weights
+        self.mean_moves = np.zeros(self.state.shape[1])
+        if step.any():
+            self.moves[..., 0] = self.rows.margins(step).T
+            if not self.binary:
+                self.mean_moves = np.einsum("ki,ki->i", self.state, self.moves[..., 0])
+
+    def steps(self) -> Iterator[float]:
+        """Yields the model's value, up to a constant: first as it is, then after each sweep."""
+        c, x, columns = self.coordinates, self.x, self.rows.matrix.by_column
+        moving = [(x, 1), (self.moves.reshape(-1), 2), (self.mean_moves, 1)][: 2 if self.binary else 3]
+        earlier = [values[::stride].copy() for values, stride in moving]
+        rng, n_steps, last = np.random.default_rng(int(self.model.work)), 0, np.inf
+        while True:
+            shift = (x[-1] - c.start[-1]) * self.rows.has_intercept if self.binary else 0.0
+            value = coordinates.curvature_of_moves(self.moves, self.mean_moves, shift) / 2
+            value += (x - c.start) @ (c.gradient + c.l2 * (x + c.start) / 2) + c.l1 @ (np.abs(x) - np.abs(c.start))
+            n_steps, last = 0 if value > last else n_steps, value
+            yield value
+            for (values, stride), previous in zip(moving, earlier, strict=True):
+                coordinates.extrapolate(values, previous, stride, momentum_after(n_steps))
+            order = rng.permutation(len(x) - self.binary)
+            if self.binary:
+                coordinates.sweep_binary(columns, c, order, self.total, x, self.moves)
+            else:
+                coordinates.sweep_softmax(columns, c, order, self.state, x, self.moves, self.mean_moves)
+            n_steps += 1
+            self.model.work += 1
+            self.rows.meter.entries += self.rows.n_entries
+
+    def finish(self) -> None:
+        model = self.model
+        model.x = model.x.copy("K")
+        model.x[self.swept] = self.x
+        model.slope = model.point.at.gradient + model.product(model.x - model.point.coef)
+
+
+class GradientSteps:
+    """Accelerated proximal gradient steps, scaled by the Hessian's diagonal: parallel, and for any source."""
+
+    def __init__(self, model: Model, preconditioner: Preconditioner) -> None:
+        self.model, self.diagonal, self.means = model, preconditioner.diagonal, preconditioner.means
+
+    def steps(self) -> Iterator[float]:
+        model, penalty = self.model, self.model.penalty
+        earlier, earlier_slope, n_steps, stiffness = model.x, model.slope, 0, 1.0
+        while True:
+            yield -model.decrease()
+            momentum = momentum_after(n_steps)
+            ahead = model.x + momentum * (model.x - earlier)
+            slope = model.slope + momentum * (model.slope - earlier_slope)
+            earlier, earlier_slope = model.x, model.slope
+            pull = self.means * slope[:, -1:] - slope - penalty.l2 * ahead
+            while True:
+                metric = stiffness * self.diagonal
+                free = ahead + pull / metric
+                x = penalty.clip(np.sign(free) * np.maximum(np.abs(free) - penalty.l1 / metric, 0))
+                centred = x - ahead
+                x[:, -1] -= np.einsum("kj,kj->k", self.means, centred)
+                change = model.product(x - ahead)
+                found = inner(x - ahead, change + penalty.l2 * (x - ahead)) / (inner(centred * self.diagonal, centred) or 1)
+                if not found > 1.3 * stiffness:  # a little beyond the safe step is still a descent
+                    break
+                stiffness = 1.2 * found
+            stiffness = max(0.95 * stiffness, found)
+            model.x, model.slope = x, slope + change
+            n_steps = 0 if inner(centred * self.diagonal, x - earlier) < 0 else n_steps + 1
+
+    def finish(self) -> None:
+        """The model is always up to date."""
