@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from fastlogreg.data.matrix import LARGEST_VALUE, Matrix, aligned, read_only, refuse_value
+from fastlogreg.data.matrix import LARGEST_VALUE, Matrix, aligned_zeros, read_only, refuse_value
 from fastlogreg.kernels.selection import take_dense
 from fastlogreg.kernels.simd import LANES, padded
 from fastlogreg.kernels.threads import block_count
@@ -70,7 +70,7 @@ class DenseMatrix(Matrix):
         return n_outputs, self.width
 
     def pack(self, coef: np.ndarray) -> np.ndarray:
-        packed = (np.zeros if len(coef) == 1 else aligned)((len(coef), self.width))
+        packed = np.zeros((1, self.width)) if len(coef) == 1 else aligned_zeros(len(coef), self.width)
         packed[:, : coef.shape[1]] = coef
         return packed
 
@@ -98,11 +98,12 @@ class DenseMatrix(Matrix):
         return type(self)(out, self.n_jobs, self.has_intercept, self.centre[columns])
 
     @cached_property
-    def by_column(self) -> Sparse:
+    def by_column(self) -> tuple[Sparse, np.ndarray]:
         values = np.subtract(self.array.T, self.centre[:, None], order="C").ravel()
         rows = np.tile(np.arange(self.n_rows, dtype=np.uint32), self.n_features)
         starts = np.arange(self.n_features + 1, dtype=np.uint64) * np.uint64(self.n_rows)
-        return Sparse(read_only(values), read_only(rows), starts, self.n_features, self.n_rows, float(self.has_intercept))
+        copy = Sparse(read_only(values), read_only(rows), starts, self.n_features, self.n_rows, float(self.has_intercept))
+        return copy, np.arange(self.n_features)
 
     def mean_squares(self, rows: np.ndarray) -> np.ndarray:
         peek = self.array[rows[:: 1 + len(rows) * self.n_features // SCAN_ENTRIES]] - self.centre

@@ -3,7 +3,6 @@
 import ctypes
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Self
 
@@ -33,12 +32,18 @@ def read_only(array: np.ndarray) -> np.ndarray:
 NO_WEIGHTS, NO_OFFSETS = read_only(np.empty(0)), read_only(np.empty((0, 0)))
 
 
-def aligned(shape: tuple[int, ...], allocate: Callable[[int], np.ndarray] = np.zeros) -> np.ndarray:
+def aligned_empty(*shape: int) -> np.ndarray:
     """Starts on a cache line, so that no vector load straddles two."""
     size = math.prod(shape)
-    memory = allocate(size + 7)
+    memory = np.empty(size + 7)
     skip = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % 64 // 8
     return memory[skip : skip + size].reshape(shape)
+
+
+def aligned_zeros(*shape: int) -> np.ndarray:
+    array = aligned_empty(*shape)
+    array.fill(0)
+    return array
 
 
 def spread_rows(n_rows: int, count: int) -> np.ndarray:
@@ -90,8 +95,8 @@ class Matrix(ABC):
 
     @cached_property
     @abstractmethod
-    def by_column(self) -> Sparse:
-        """A centred copy, transposed."""
+    def by_column(self) -> tuple[Sparse, np.ndarray]:
+        """A centred copy, transposed, and the place in it of each column."""
 
     @abstractmethod
     def mean_squares(self, rows: np.ndarray) -> np.ndarray: ...
@@ -113,12 +118,12 @@ class Matrix(ABC):
         """The first arguments of every pass: the number of blocks, the storage, tiles and work space."""
         if n_outputs not in self._scratch:
             n_blocks, (tile_rows, shape) = self.block_count(n_outputs), self.tile_shape(n_outputs)
-            work = aligned((n_blocks, SPARE_ROWS + n_outputs, tile_rows))
-            self._scratch[n_outputs] = n_blocks, self.storage, aligned((n_blocks, *shape)), work
+            work = aligned_zeros(n_blocks, SPARE_ROWS + n_outputs, tile_rows)
+            self._scratch[n_outputs] = n_blocks, self.storage, aligned_zeros(n_blocks, *shape), work
         return self._scratch[n_outputs]
 
     def new_sums(self, n_outputs: int) -> np.ndarray:
-        return aligned((self.scratch(n_outputs)[0], *self.packed_shape(n_outputs)), np.empty)
+        return aligned_empty(self.scratch(n_outputs)[0], *self.packed_shape(n_outputs))
 
     def total(self, sums: np.ndarray) -> np.ndarray:
         """Add up the blocks' sums, as outputs × (features + 1)."""

@@ -11,7 +11,7 @@ from fastlogreg.data.matrix import (
     NO_WEIGHTS,
     PEEK_ROWS,
     Matrix,
-    aligned,
+    aligned_zeros,
     read_only,
     spread_rows,
 )
@@ -127,7 +127,7 @@ class MemoryRows(Rows):
         leverage = self.survey[0][self.peek].astype(np.float64)
         return np.minimum(leverage, OUTLYING * (self.n_features + 1))
 
-    @property
+    @cached_property
     def reach(self) -> np.ndarray:
         return self.survey[1]
 
@@ -189,7 +189,18 @@ class MemoryRows(Rows):
 
     def columns(self, subset: np.ndarray) -> Self:
         self.meter.entries += self.n_entries if self.order == "F" else self.matrix.n_rows * len(subset)
-        return type(self)(self.matrix.take(None, subset), self.target, len(self.class_totals), self.meter)
+        taken = type(self)(self.matrix.take(None, subset), self.target, len(self.class_totals), self.meter)
+        if "reach" in vars(self):
+            taken.reach = self.reach[np.append(subset, -1)]
+        return taken
+
+    def row_products(self, scales: np.ndarray) -> np.ndarray:
+        """`X @ diag(scales) @ X.T` for dense X, not centred: the Hessian of the transposed matrix."""
+        assert isinstance(self.matrix, DenseMatrix)
+        flipped = DenseMatrix(self.matrix.array.T, self.matrix.n_jobs)
+        rows = type(self)(flipped, make_target(np.zeros(self.n_features), None, None, 2), 2, self.meter)
+        rows.survey = np.ones(self.n_features, np.float32), np.empty(0)
+        return MemoryCurvature(rows, scales[None].copy()).matrix()[:-1, :-1]
 
     def take(self, rows: np.ndarray, factors: np.ndarray | float, columns: np.ndarray | None) -> Self:
         """A copy of these rows, their weights times `factors`."""
@@ -226,7 +237,7 @@ class MemoryCurvature(Curvature):
         n_terms, width = min(n_terms, all_terms), padded(size)
         work = n_terms * rows.costs[1] / 16 + all_terms
         n_blocks = block_count(work, rows.matrix.n_jobs) if work > 4 * len(pairs) * width**2 / 16 else 1
-        sums = aligned((len(pairs), -(-n_blocks // len(pairs)), width, width))
+        sums = aligned_zeros(len(pairs), -(-n_blocks // len(pairs)), width, width)
         threshold = 0.0 if n_terms == all_terms else self.threshold(n_terms)
         outer_products(
             n_blocks,
@@ -239,7 +250,7 @@ class MemoryCurvature(Curvature):
             threshold > 0 and not lower_bound,
             np.empty((n_blocks, BATCH_ROWS), np.intp),
             np.empty((n_blocks, BATCH_ROWS)),
-            aligned((n_blocks, BATCH_ROWS, width)),
+            aligned_zeros(n_blocks, BATCH_ROWS, width),
             sums,
         )
         rows.meter.entries += rows.n_entries * min(1, n_terms / max(1, rows.n_rows))

@@ -65,6 +65,7 @@ def running_total(counts: np.ndarray) -> np.ndarray:
 
 class SparseMatrix(Matrix):
     order = "F"
+    cut_from: "tuple[SparseMatrix, np.ndarray] | None" = None
 
     def __init__(self, storage: Sparse, n_jobs: int | None, centre: np.ndarray | None = None) -> None:
         """`centre` has already been subtracted."""
@@ -143,8 +144,13 @@ class SparseMatrix(Matrix):
         return type(self)(out, self.n_jobs)
 
     @cached_property
-    def by_column(self) -> Sparse:
-        return self.transposed().storage
+    def by_column(self) -> tuple[Sparse, np.ndarray]:
+        if self.cut_from:
+            whole, columns = self.cut_from
+            # One large subset is followed by others, so the whole is transposed once for them all.
+            if "by_column" in vars(whole) or 4 * self.n_entries > whole.n_entries:
+                return whole.by_column[0], whole.by_column[1][columns]
+        return self.transposed().storage, np.arange(self.n_features)
 
     def tile_shape(self, n_outputs: int) -> tuple[int, tuple[int, int]]:
         return TILE_ROWS, (1, padded(n_outputs) + 16)  # the margin keeps blocks off each other's cache lines
@@ -164,7 +170,7 @@ class SparseMatrix(Matrix):
         return self.n_rows * (length * per_entry + 150 * n_outputs), 12 * length**2 + 100 * length
 
     def take(self, rows: np.ndarray | None, columns: np.ndarray | None) -> Self:
-        rows = np.arange(self.n_rows) if rows is None else rows
+        all_rows, rows = rows is None, np.arange(self.n_rows) if rows is None else rows
         columns = np.arange(self.n_features) if columns is None else columns
         renumber = np.full(self.n_features, -1, np.int32 if len(columns) < 2**31 else np.int64)
         renumber[columns] = np.arange(len(columns))
@@ -173,7 +179,9 @@ class SparseMatrix(Matrix):
         selection.count_kept(n_blocks, self.storage, rows, renumber, counts)
         out = empty_storage(self.storage, running_total(counts), len(columns))
         selection.take_sparse(n_blocks, self.storage, rows, renumber, out)
-        return type(self)(out, self.n_jobs, self.centre[columns])
+        taken = type(self)(out, self.n_jobs, self.centre[columns])
+        taken.cut_from = (self, columns) if all_rows else None
+        return taken
 
     def mean_squares(self, rows: np.ndarray) -> np.ndarray:
         peek = self.take(rows, None).storage

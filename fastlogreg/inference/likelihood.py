@@ -6,8 +6,8 @@ import numpy as np
 from scipy.special import entr, gammaln
 
 from fastlogreg.inputs.problem import Problem, read_outcomes, weighted_outcomes
+from fastlogreg.solvers import newton
 from fastlogreg.solvers.grid import fully_shrunk
-from fastlogreg.solvers.newton import null_model
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.stopping import Stop
 
@@ -19,7 +19,7 @@ def null_loss(problem: Problem, stop: Stop) -> float:
     return (
         rows.evaluate(fully_shrunk(rows, ridge, stop)).loss
         if problem.has_offset
-        else null_model(rows, ridge)[1]
+        else newton.null_loss(rows)
     )
 
 

@@ -19,7 +19,7 @@ class Coordinates(NamedTuple):
     """One entry for each coefficient that is swept."""
 
     output: np.ndarray
-    column: np.ndarray
+    column: np.ndarray  # -1 for the intercept
     start: np.ndarray
     gradient: np.ndarray
     curvature: np.ndarray
@@ -62,7 +62,7 @@ def sweep_softmax(
 ) -> None:
     for a in order:
         pairs, shares, slope = moves[c.output[a]], probabilities[c.output[a]], 0.0
-        if c.column[a] == columns.n_rows:
+        if c.column[a] < 0:
             for i in range(len(pairs)):
                 slope += pairs[i, 1] * (pairs[i, 0] - mean_moves[i])
             change = columns.one * move_coordinate(c, a, c.gradient[a] + columns.one * slope, x)

@@ -56,6 +56,19 @@ def value_at(values: np.ndarray | None, entry: int) -> float:
     return np.float64(values[entry])
 
 
+@inlined
+def prefetch_value(values: np.ndarray | None, entry: int) -> None:
+    if values is not None:
+        prefetch(values, entry)
+
+
+@inlined
+def prefetch_entries(X: Sparse, start: int, stop: int) -> None:
+    for entry in range(start, stop, uint64(8)):
+        prefetch(X.columns, entry)
+        prefetch_value(X.values, entry)
+
+
 def load_dense(X: Dense, lo: int, m: int, tile: np.ndarray) -> None:
     """Copy to float64 scratch in X's own order, centred, with zeros after row `m`."""
     if X.by_row:
@@ -81,6 +94,14 @@ def load_dense(X: Dense, lo: int, m: int, tile: np.ndarray) -> None:
             line[uint64(t)] = 0.0
 
 
+@inlined
+def prefetch_outputs(X: Sparse, entry: int, coef: np.ndarray, n_outputs: int) -> None:
+    """For the column that comes some entries later."""
+    first = X.columns[min(entry + uint64(16), uint64(len(X.columns) - 1))] * uint64(n_outputs)
+    for k in range(uint64(0), uint64(n_outputs) + uint64(7), uint64(8)):
+        prefetch(coef, first + k)
+
+
 def load_sparse(X: Sparse, lo: int, m: int, tile: np.ndarray) -> None:
     """Sparse rows are read in place."""
 
@@ -102,6 +123,7 @@ def sparse_margins(X: Sparse, lo: int, m: int, tile: np.ndarray, coef: np.ndarra
         for k in range(n_outputs):
             row[k] = z[k, t]
         for entry in range(starts[t], starts[t + 1]):
+            prefetch_outputs(X, entry, coef, n_outputs)
             first, value = X.columns[entry] * n_outputs, value_at(X.values, entry)
             for k in range(n_outputs):
                 row[k] += value * coef[first + k]
@@ -159,6 +181,7 @@ def sparse_sums(
             if n_outputs == 1:
                 out[first] += value * z[0, t]
             else:
+                prefetch_outputs(X, entry, out, n_outputs)
                 for k in range(n_outputs):
                     out[first + k] += value * row[k]
     for k in range(len(z)):

@@ -1,5 +1,6 @@
 """Newton steps without a Hessian: sweeps settle which coefficients move, and conjugate gradients how far."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -24,94 +25,117 @@ LOOSEST_FORCING, TIGHTEST_FORCING = E("LF",0.1), E("TF",1e-3)
 CAUTION = 1000
 # A step that gains more than this many allowed gaps is too long to be the last.
 LAST_STEP_GAPS = E("LS",3000)
+# Under L1 a rare column can leap to where it has no curvature, and spoil the steps that follow. So each
+# coefficient may move a margin this far at first, and twice as far after each step that was foreseen well.
+FIRST_RADIUS = E("FR",2.0)
+FIRST_SWEEPS = 2
+# Conjugate gradients pause to let new coefficients in when their gains have fallen to this share.
+FACE_SOLVED = E("FD",1e-3)
 
 
 class ConjugateSteps:
     with_matrix = False
 
     def __init__(self, rows: Rows, penalty: Penalty, by_columns: bool, proven: bool) -> None:
-        self.rows, self.penalty, self.by_columns = rows, penalty, by_columns
-        self.method = "cd" if by_columns else "newton"
+        self.rows, self.penalty = rows, penalty
+        self.method, self.sweeps = ("cd", ColumnSweeps) if by_columns else ("newton", GradientSteps)
         self.bounded = proven and rows.n_outputs * (len(penalty.free_features) + 1) <= HESSIAN_LIMIT
-        self.caution = CAUTION if proven else 1
+        self.caution = CAUTION if proven and not self.bounded else 1
         self.preconditioner = Preconditioner(rows, penalty)
+        self.radius, self.last = FIRST_RADIUS, (np.inf, 0.0)  # the last objective, and the decrease foreseen
 
     def retry(self) -> bool:
         return self.preconditioner.discard_blocks()
 
     def propose(self, point: Point, allowed_gap: float) -> Proposal:
         self.preconditioner.refresh(point)
-        model = Model(self.penalty, point)
-        self.improve(model, allowed_gap)
-        proposal = Proposal(model.x - point.coef, np.inf if self.bounded else self.caution * model.decrease())
+        model = Model(self.penalty if self.penalty.is_smooth else self.trust_region(point), point)
+        decrease = self.improve(model, allowed_gap)
+        self.last = point.objective, decrease
         w0=model.work
-        if self.bounded and self.could_be_last(model, allowed_gap):
+        if self.bounded and decrease <= LAST_STEP_GAPS * allowed_gap and self.could_be_last(model, allowed_gap):
             self.refine(model, allowed_gap)
             proposal = prove(model, self.penalty)
-        if os.environ.get("V2"): print("   obj %.9g dec %.3g work %d+%d gap %.3g/%.3g heavy %d"%(point.objective,model.decrease(),w0,model.work-w0,proposal.gap,allowed_gap,len(self.preconditioner.heavy)))
+        else:
+            proposal = Proposal(model.x - point.coef, np.inf if self.bounded else self.caution * decrease, exact=True)
+        if os.environ.get("V2"): print("   obj %.9g dec %.3g work %d+%d gap %.3g/%.3g heavy %d"%(point.objective,decrease,w0,model.work-w0,proposal.gap,allowed_gap,len(self.preconditioner.heavy)),self.radius)
         return proposal
 
+    def trust_region(self, point: Point) -> Penalty:
+        objective, foreseen = self.last
+        if foreseen:
+            share = (objective - point.objective) / foreseen
+            self.radius = 2 * self.radius if share > E("TG",0.9) else self.radius if share > 0.6 else max(self.radius / 4, 1)
+        with np.errstate(divide="ignore"):
+            room = np.append(self.radius / self.rows.reach[:-1], np.inf)
+        lower, upper = self.penalty.lower, self.penalty.upper
+        return replace(self.penalty, lower=np.maximum(lower, point.coef - room), upper=np.minimum(upper, point.coef + room))
+
     def could_be_last(self, model: Model, allowed_gap: float) -> bool:
-        if model.decrease() > LAST_STEP_GAPS * allowed_gap:
-            return False
         largest_move = model.point.at.curvature.largest_move(model.x - model.point.coef)
         return loss_gap(model, largest_move) <= allowed_gap / 10
 
-    def improve(self, model: Model, allowed_gap: float) -> None:
-        """Minimise the model as closely as it is worth trusting."""
+    def improve(self, model: Model, allowed_gap: float) -> float:
+        """Minimise the model as closely as it is worth trusting. Returns its decrease."""
         gains: list[float] = []
 
         def enough(gain: float) -> bool:
             gains.append(max(gain, 0))
-            total, recent = sum(gains), max(gains[-2:])
+            total, recent = sum(gains), gain if self.method == "cd" else max(gains[-2:])
             forcing = np.clip(np.sqrt(total / model.point.objective), TIGHTEST_FORCING, LOOSEST_FORCING)
             return recent <= max(forcing * total, allowed_gap / self.caution / 10) or model.work > MAX_WORK
 
-        if self.penalty.is_smooth and not self.by_columns:
-            conjugate_gradients(model, self.preconditioner, lambda x, slope, gain: enough(gain))
-        elif self.by_columns:
+        if self.method == "cd" or (not self.penalty.is_smooth and self.rows.order == "F"):
             self.sweep(model, MAX_WORK, enough)
-        else:
-            for n_sweeps in 2 ** np.arange(1, 10):
-                before = model.decrease()
+            return sum(gains)
+        n_sweeps = 0 if self.penalty.is_smooth else FIRST_SWEEPS
+        while model.work <= MAX_WORK:
+            before = model.decrease() if gains else 0.0
+            if n_sweeps:
                 self.sweep(model, n_sweeps, lambda gain: enough(gain) and False)
-                if conjugate_gradients(model, self.preconditioner, lambda x, slope, gain: enough(gain)) or model.decrease() - before < 0.1 * before:
-                    break
+            if conjugate_gradients(model, self.preconditioner, lambda x, slope, gain: enough(gain)):
+                break
+            if model.decrease() - before <= LOOSEST_FORCING * before:
+                break
+            n_sweeps *= 2
+        return model.decrease()
 
     def refine(self, model: Model, allowed_gap: float) -> None:
         """Minimise the model until its slope is a dual point that proves the gap."""
-        penalty, objective = self.penalty, model.point.objective
+        model.penalty = penalty = self.penalty
+        objective, gains = model.point.objective, []
 
-        def finished(x: np.ndarray, slope: np.ndarray, gain: float = np.inf) -> bool:
-            gap = penalty_gap(penalty, x, slope, objective)
-            return gap <= 0.7 * allowed_gap or model.work > MAX_WORK or gain < 1e-24 * objective
+        def finished(x: np.ndarray, slope: np.ndarray) -> bool:
+            return penalty_gap(penalty, x, slope, objective) <= 0.7 * allowed_gap or model.work > MAX_WORK
 
-        if not penalty.is_smooth:
-            # Aiming just inside the L1 limits leaves room for error, where passing them would be costly.
-            slack = 0.5 * allowed_gap / max((np.abs(model.x) @ penalty.l1).sum(), 100 * allowed_gap)
-            model.penalty = replace(penalty, l1=penalty.l1 * (1 - slack * (penalty.l2 == 0)))
-        n_sweeps = int(E("NS",3))
-        while not finished(model.x, model.slope):
-            if penalty.is_smooth:
-                conjugate_gradients(model, self.preconditioner, finished)
-                return
-            w0=model.work
-            self.sweep(model, n_sweeps, lambda gain: False)
-            w1=model.work; d1=model.decrease(); g1=penalty_gap(penalty, model.x, model.slope, objective)
+        def face_finished(x: np.ndarray, slope: np.ndarray, gain: float) -> bool:
+            gains.append(gain)
+            if not penalty.is_smooth and max(gains[-2:]) < FACE_SOLVED * gains[0]:
+                lower, upper = penalty.orthant(x)
+                if model.penalty.steepest(x, slope)[(x <= lower) | (x >= upper)].any():
+                    return True
+            return gain < 1e-26 * objective or finished(x, slope)
+
+        if penalty.is_smooth:
+            if not finished(model.x, model.slope):
+                conjugate_gradients(model, self.preconditioner, face_finished)
+            return
+        # Aiming just inside the L1 limits leaves room for error, where passing them would be costly.
+        slack = 0.5 * allowed_gap / max((np.abs(model.x) @ penalty.l1).sum(), 100 * allowed_gap)
+        model.penalty = replace(penalty, l1=penalty.l1 * (1 - slack * (penalty.l2 == 0)))
+        n_sweeps = FIRST_SWEEPS
+        while not finished(model.x, model.slope) and model.decrease() <= LAST_STEP_GAPS * allowed_gap:
+            gains.clear()
+            w1=model.work
+            ok = conjugate_gradients(model, self.preconditioner, face_finished)
+            if os.environ.get("V3"): print("      cg %d dec %.6g gap %.3g"%(model.work-w1,model.decrease(),penalty_gap(penalty, model.x, model.slope, objective)),ok,n_sweeps)
             if finished(model.x, model.slope):
                 return
-            first: list[float] = []
-            def face_done(x, slope, gain):
-                first.append(gain)
-                return finished(x, slope, gain) or (len(first)>2 and max(first[-2:]) < E("FD",1e-3) * first[0] and penalty.steepest(x, slope)[x==0].any())
-            ok = conjugate_gradients(model, self.preconditioner, face_done)
-            if os.environ.get("V3"): print("      sweeps %d dec %.6g gap %.3g cg %d dec %.6g gap %.3g"%(w1-w0,d1,g1,model.work-w1,model.decrease(),penalty_gap(penalty, model.x, model.slope, objective)),ok)
-            n_sweeps = int(E("NS",3)) if ok else 2 * n_sweeps
-            if model.decrease() > LAST_STEP_GAPS * allowed_gap:
-                return
+            n_sweeps = FIRST_SWEEPS if ok else int(E("GW",3)) * n_sweeps
+            self.sweep(model, n_sweeps, lambda gain: False)
 
-    def sweep(self, model: Model, limit: int, enough) -> None:
-        sweeps = (ColumnSweeps if self.by_columns else GradientSteps)(model, self.preconditioner)
+    def sweep(self, model: Model, limit: int, enough: Callable[[float], bool]) -> None:
+        sweeps = self.sweeps(model, self.preconditioner)
         steps = sweeps.steps()
         best = next(steps)
         for _, value in zip(range(limit), steps, strict=False):

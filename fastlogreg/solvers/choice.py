@@ -1,26 +1,36 @@
-"""The one place that chooses a method."""
+"""The one place that chooses a method. docs/how-it-works.md has the measurements behind each threshold."""
 
 from dataclasses import replace
 
 import numpy as np
 
+from fastlogreg.data.memory import MemoryRows
 from fastlogreg.data.rows import Rows
 from fastlogreg.solvers.cg_steps import ConjugateSteps
+from fastlogreg.solvers.dual import dual_start
 from fastlogreg.solvers.epochs import Schedule
 from fastlogreg.solvers.hessian_steps import HessianSteps
-from fastlogreg.solvers.newton import Stepper, minimise
+from fastlogreg.solvers.newton import Stepper, minimise, null_model
 from fastlogreg.solvers.penalty import Penalty
+from fastlogreg.solvers.row_space import row_space_start
 from fastlogreg.solvers.sgd import StochasticSteps
 from fastlogreg.solvers.stopping import HESSIAN_LIMIT, ROUND_OFF, STANDARD_ERROR_GAP, Progress, Result, Stop
 from fastlogreg.solvers.working_set import solve_on_working_sets
+import os
+E=lambda k,d:float(os.environ.get(k,d))
 
 # Problems whose exact Hessian costs less than this are solved to round-off.
 TEXTBOOK_COST = 3e7
-# A Hessian is used if factoring it costs no more than this many passes, or next to nothing.
-FACTOR_PASSES, NEGLIGIBLE_FACTOR = 10, 300**3
+# A Hessian is used up to this many coefficients, and beyond if it costs no more than this many passes.
+# Conjugate gradients need more passes under L1 or bounds, so there a Hessian pays for longer.
+FEW_COEFFICIENTS, HESSIAN_PASSES = 300, E("HP",3)
+NONSMOOTH_FEW_COEFFICIENTS, NONSMOOTH_HESSIAN_PASSES = E("L1H",600), E("L1P",30)
 # A fit starts from that of a sample this many times smaller, if that has enough rows for each coefficient.
 SAMPLE_RATIO, SAMPLE_ROWS_PER_COEFFICIENT, SMALLEST_SAMPLE = 12, 12, 2000
 SAMPLE_ITERATIONS = 25
+WORKING_SET_FEATURES = 200
+# The dual method gains little from more threads than this, so with many more, Newton's method is quicker.
+DUAL_COPIES, DUAL_THREADS = 4, 8
 
 
 def solve(
@@ -34,51 +44,81 @@ def solve(
     """Minimise the loss of `rows` plus `penalty`, from `start` if there is one. A Schedule means SGD."""
     if start is not None:
         start = penalty.clip(penalty.balance(np.array(start, order=rows.order)))  # type: ignore[call-overload]
-    if suits_working_set(rows, penalty):
-        return solve_on_working_sets(
-            rows, penalty, start, stop, progress, lambda *part: descend(*part, Progress(part[0]), solver)
-        )
+    if isinstance(solver, str) and suits_working_set(rows, penalty):
+
+        def solve_subset(rows: Rows, penalty: Penalty, start: np.ndarray, stop: Stop) -> Result:
+            return descend(rows, penalty, start, stop, Progress(rows), solver)
+
+        return solve_on_working_sets(rows, penalty, start, stop, progress, solve_subset)
     return descend(rows, penalty, start, stop, progress, solver)
 
 
-def suits_working_set(rows: Rows, penalty: Penalty) -> bool:
-    return 2 * np.count_nonzero(penalty.l1) > rows.n_features and rows.n_features > 200 and not (suits_hessian(rows, penalty) and rows.n_rows > 10 * rows.n_features)
-
-
 def descend(
-    rows: Rows, penalty: Penalty, start: np.ndarray | None, stop: Stop, progress: Progress, solver: str
+    rows: Rows, penalty: Penalty, start: np.ndarray | None, stop: Stop, progress: Progress, solver: str | Schedule
 ) -> Result:
+    with_hessian = suits_hessian(rows, penalty)
     if stop.proven and rows.n_coefficients <= HESSIAN_LIMIT:
-        if (
-            rows.n_terms * rows.costs[1] <= TEXTBOOK_COST
-            and suits_hessian(rows, penalty)
-            and isinstance(solver, str)
-        ):
+        if with_hessian and rows.n_terms * rows.costs[1] <= TEXTBOOK_COST and isinstance(solver, str):
             stop = replace(stop, relative_gap=ROUND_OFF)
         elif penalty.is_smooth:
             mean_weight = rows.class_totals.sum() / rows.n_rows
             stop = replace(stop, absolute_gap=STANDARD_ERROR_GAP * min(1, mean_weight))
-    if start is None and stop.max_iter and isinstance(solver, str):
-        start = sample_fit(rows, penalty, solver)
-    stepper: Stepper = (
-        HessianSteps(rows, penalty, solver == "cd", stop.proven)
-        if suits_hessian(rows, penalty)
-        else ConjugateSteps(rows, penalty, rows.in_memory and (solver == "cd" or (solver == "auto" and not penalty.is_smooth and (rows.order == "F" or rows.n_rows < 2 * rows.n_features))), stop.proven)
-    )
+    stepper: Stepper
+    if with_hessian:
+        stepper = HessianSteps(rows, penalty, solver == "cd", stop.proven)
+    else:
+        stepper = ConjugateSteps(rows, penalty, suits_column_sweeps(rows, penalty, solver), stop.proven)
     if isinstance(solver, Schedule):
-        stepper = StochasticSteps(rows, penalty, solver, stop.max_iter, stepper, suits_hessian(rows, penalty))
+        stepper = StochasticSteps(rows, penalty, solver, stop.max_iter, stepper, with_hessian)
+    elif start is None and stop.max_iter > 1:
+        start = first_guess(rows, penalty, stop, solver, with_hessian)
     result = minimise(rows, penalty, start, stop, progress, stepper)
     return replace(result, coef=penalty.balance(result.coef))
 
 
+def is_tall(rows: Rows) -> bool:
+    return rows.n_rows > 2 * rows.n_features
+
+
 def suits_hessian(rows: Rows, penalty: Penalty) -> bool:
-    size = rows.n_coefficients
+    size, (pass_cost, term_cost) = rows.n_coefficients, rows.costs
     if size > HESSIAN_LIMIT:
         return False
-    needed = not rows.in_memory or 2 * len(penalty.free_features) > rows.n_features
-    if not penalty.is_smooth and size**3 <= float(__import__('os').environ.get('L1H',1000))**3: return True
-    if rows.n_rows > 2 * rows.n_features and size > 500 and rows.order == 'C' and penalty.is_smooth and not needed: return False
-    return needed or size**3 <= max(NEGLIGIBLE_FACTOR, 6 * FACTOR_PASSES * rows.costs[0])
+    few, passes = (
+        (FEW_COEFFICIENTS, HESSIAN_PASSES) if penalty.is_smooth else (NONSMOOTH_FEW_COEFFICIENTS, NONSMOOTH_HESSIAN_PASSES)
+    )
+    if size <= few or not rows.in_memory or 2 * len(penalty.free_features) > rows.n_features:
+        return True
+    return size**3 / 6 + min(rows.n_terms, 30 * size) * term_cost <= passes * pass_cost
+
+
+def suits_working_set(rows: Rows, penalty: Penalty) -> bool:
+    if rows.n_features <= WORKING_SET_FEATURES or 2 * np.count_nonzero(penalty.l1) <= rows.n_features:
+        return False
+    # Of tall, dense data it would be a copy; and with a Hessian it would only add passes.
+    return not (is_tall(rows) and (rows.order == "C" or suits_hessian(rows, penalty)))
+
+
+def suits_column_sweeps(rows: Rows, penalty: Penalty, solver: str | Schedule) -> bool:
+    if not rows.in_memory or (rows.order == "C" and is_tall(rows)):  # they need a transposed copy
+        return False
+    return solver == "cd" or (solver == "auto" and not penalty.is_smooth)
+
+
+def first_guess(rows: Rows, penalty: Penalty, stop: Stop, solver: str, with_hessian: bool) -> np.ndarray | None:
+    if isinstance(rows, MemoryRows) and penalty.is_smooth and not with_hessian:
+        if rows.order == "F" and solver != "newton" and 2 * len(penalty.free_features) < rows.n_features and E("DU",1):
+            n_threads = rows.matrix.block_count(rows.n_outputs)
+            if n_threads <= DUAL_THREADS:
+                null = null_model(rows, penalty)
+                return dual_start(rows, penalty, null, stop.relative_gap, int(E("NC",min(n_threads, DUAL_COPIES))))
+        n_rows = rows.matrix.n_rows
+        if rows.order == "C" and 2 * n_rows < rows.n_features and n_rows <= HESSIAN_LIMIT and not len(penalty.free_features):
+            closer = replace(stop, relative_gap=stop.relative_gap / 100)
+            return row_space_start(
+                rows, penalty, lambda *reduced: descend(*reduced, None, closer, Progress(rows), "newton").coef
+            )
+    return sample_fit(rows, penalty, solver)
 
 
 def sample_fit(rows: Rows, penalty: Penalty, solver: str) -> np.ndarray | None:

@@ -110,7 +110,7 @@ class ScaledEpoch:
         snapshot = self.centred(point.coef)
         coef = self.epoch.run(rule, snapshot, snapshot)
         coef[:, self.idle] = 0
-        return penalty.balanced(self.centred(penalty.clip(coef), -1))
+        return penalty.balance(self.centred(penalty.clip(coef), -1))
 
 
 class WhitenedEpoch:

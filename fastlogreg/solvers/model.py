@@ -1,5 +1,7 @@
 """The loss's quadratic model at a point, plus the penalty, known only through Hessian products."""
 
+from functools import cached_property
+
 import numpy as np
 
 from fastlogreg.solvers.newton import Point
@@ -13,6 +15,15 @@ class Model:
         self.penalty, self.point = penalty, point
         self.x, self.slope = point.coef, point.at.gradient
         self.work = 0.0  # in passes
+
+    @cached_property
+    def slope(self) -> np.ndarray:
+        return self.point.at.gradient + self.product(self.x - self.point.coef)
+
+    def move_to(self, x: np.ndarray) -> None:
+        """For callers that do not know the new slope, which costs a pass if it is wanted."""
+        self.x = x
+        self.__dict__.pop("slope", None)
 
     def product(self, direction: np.ndarray) -> np.ndarray:
         self.work += 1

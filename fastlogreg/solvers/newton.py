@@ -1,6 +1,8 @@
 """Proximal Newton's outer loop: propose a step, stop if the gap is proven small, or search along it."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -42,36 +44,52 @@ class Stepper(Protocol):
         """After a step has failed: prepare a more careful one, if there is one."""
 
 
-def null_model(rows: Rows, penalty: Penalty) -> tuple[np.ndarray, float]:
-    """Coefficients that predict the classes' shares, and their loss if there are no offsets or bounds."""
-    totals = rows.class_totals
-    shares = totals / totals.sum() if rows.has_intercept else np.full(len(totals), 1 / len(totals))
-    logs = np.log(np.maximum(shares, np.exp(-UNDERFLOW_MARGIN - 100)))
+def log_shares(rows: Rows) -> np.ndarray:
+    """What a model without features predicts. A class of no weight gets a share that underflows."""
+    totals = rows.class_totals if rows.has_intercept else np.ones(len(rows.class_totals))
+    return np.log(np.maximum(totals / totals.sum(), math.exp(-UNDERFLOW_MARGIN - 100)))
+
+
+def null_loss(rows: Rows) -> float:
+    """If there are no offsets or bounds."""
+    return -float(rows.class_totals @ log_shares(rows))
+
+
+def null_model(rows: Rows, penalty: Penalty) -> np.ndarray:
+    logs = log_shares(rows)
     coef = np.zeros((rows.n_outputs, rows.n_features + 1), order=rows.order)  # type: ignore[call-overload]
     coef[:, -1] = logs[1] - logs[0] if rows.n_outputs == 1 else logs - logs.mean()
-    return penalty.clip(coef), -float(totals @ logs)
+    return penalty.clip(coef)
+
+
+def visit(rows: Rows, penalty: Penalty, coef: np.ndarray, with_matrix: bool) -> Point:
+    at = rows.evaluate(coef, with_matrix)
+    return Point(coef, at.loss + penalty.value(coef), at)
+
+
+def first_point(rows: Rows, penalty: Penalty, start: np.ndarray | None, with_matrix: bool) -> Point:
+    """At `start`, unless the null model is better."""
+    if start is None:
+        return visit(rows, penalty, null_model(rows, penalty), with_matrix)
+    point = visit(rows, penalty, start, with_matrix)
+    if point.objective <= null_loss(rows):
+        return point
+    return min(first_point(rows, penalty, None, with_matrix), point, key=lambda either: either.objective)
 
 
 def minimise(
     rows: Rows, penalty: Penalty, start: np.ndarray | None, stop: Stop, progress: Progress, stepper: Stepper
 ) -> Result:
-    def visit(coef: np.ndarray) -> Point:
-        at = rows.evaluate(coef, stepper.with_matrix)
-        return Point(coef, at.loss + penalty.value(coef), at)
-
-    null, null_loss = null_model(rows, penalty)
-    point = visit(null if start is None else start)
-    if start is not None and not point.objective <= null_loss:
-        point = min(visit(null), point, key=lambda candidate: candidate.objective)
+    point = first_point(rows, penalty, start, stepper.with_matrix)
+    del start  # with many classes it is large
     progress.record(point.objective)
-
     for iteration in range(stop.max_iter + 1):
         allowed_gap = stop.allowed_gap(point.objective)
         step, gap, exact, safe = stepper.propose(point, allowed_gap)
         if gap <= allowed_gap and not stop.proven:
-            return Result(point.coef, Status.CONVERGED, stepper.method)
-        vanishing = point.at.loss <= SATURATED * null_loss
-        if (gap <= allowed_gap or vanishing) and point.at.saturated and len(penalty.free_features):
+            return Result(penalty.clip(point.coef + step), Status.CONVERGED, stepper.method)
+        suspect = point.at.saturated and len(penalty.free_features) and stop.proven
+        if suspect and (gap <= allowed_gap or point.at.loss <= SATURATED * null_loss(rows)):
             separated = separated_features(rows, point.at.curvature, penalty.free_features)
             if len(separated):
                 return Result(point.coef, Status.SEPARATED, stepper.method, separated)
@@ -82,7 +100,8 @@ def minimise(
         if iteration == stop.max_iter:
             break
         plain = getattr(stepper, "plain", False)  # gradient descent at a rate that the user has set
-        found = visit(penalty.clip(point.coef + step)) if plain else line_search(visit, penalty, point, step)
+        go_to = partial(visit, rows, penalty, with_matrix=stepper.with_matrix)
+        found = go_to(penalty.clip(point.coef + step)) if plain else line_search(go_to, penalty, point, step)
         if found is None and not stepper.retry():
             return Result(point.coef, Status.STALLED, stepper.method)
         point = found or point

@@ -36,11 +36,12 @@ class ColumnSweeps:
         point = model.point
         per_coefficient = point.coef, point.at.gradient, preconditioner.diagonal + centring, preconditioner.means
         per_column = penalty.l1, penalty.l2, penalty.lower, penalty.upper
+        self.columns, places = self.rows.matrix.by_column
         self.coordinates = coordinates.Coordinates(
             output.copy(),
-            column.copy(),
+            np.append(places, -1)[column],
             *(values[self.swept] for values in per_coefficient),
-            *(values[column] for values in per_column),
+            *(np.broadcast_to(values, model.x.shape)[self.swept] for values in per_column),
         )
         self.total = float(preconditioner.totals[0, 0])
         self.x, step = model.x[self.swept], model.x - point.coef
@@ -57,7 +58,7 @@ class ColumnSweeps:
 
     def steps(self) -> Iterator[float]:
         """Yields the model's value, up to a constant: first as it is, then after each sweep."""
-        c, x, columns = self.coordinates, self.x, self.rows.matrix.by_column
+        c, x, columns = self.coordinates, self.x, self.columns
         moving = [(x, 1), (self.moves.reshape(-1), 2), (self.mean_moves, 1)][: 2 if self.binary else 3]
         earlier = [values[::stride].copy() for values, stride in moving]
         rng, n_steps, last = np.random.default_rng(int(self.model.work)), 0, np.inf
@@ -79,10 +80,9 @@ class ColumnSweeps:
             self.rows.meter.entries += self.rows.n_entries
 
     def finish(self) -> None:
-        model = self.model
-        model.x = model.x.copy("K")
-        model.x[self.swept] = self.x
-        model.slope = model.point.at.gradient + model.product(model.x - model.point.coef)
+        x = self.model.x.copy("K")
+        x[self.swept] = self.x
+        self.model.move_to(x)
 
 
 class GradientSteps:

@@ -6,63 +6,74 @@ from dataclasses import replace
 import numpy as np
 
 from fastlogreg.data.rows import Rows
-from fastlogreg.solvers.newton import null_model
+from fastlogreg.solvers.newton import first_point, visit
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.stopping import Progress, Result, Status, Stop
 import os
 E=lambda k,d:float(os.environ.get(k,d))
-Solver = Callable[[Rows, Penalty, np.ndarray, Stop], Result]
 
-# A round takes as many new columns as are in use, or enough for about this many entries of X.
-LEAST_NEW_COLUMNS = 50
-# While columns are still entering, a round is solved only to this relative gap.
-ROUGH_GAP = E("RG",3e-3)
+# A round may add as many columns as are in use, or one for every so many rows, or this many.
+ROWS_PER_NEW_COLUMN, LEAST_NEW_COLUMNS = E("RS",10), 50
+# Columns that are close to entering come along, up to this share of those that are wanted.
+SPARE_SHARE = E("SP",0.3)
+# A round is solved to this share of what its entering columns promise.
+ROUGH_SHARE = E("RG",0.01)
+# When they promise less than this many allowed gaps, the round is solved in full and proven.
+FINAL_GAPS = E("FG",300)
 
 
 def solve_on_working_sets(
-    rows: Rows, penalty: Penalty, start: np.ndarray | None, stop: Stop, progress: Progress, solve: Solver
+    rows: Rows,
+    penalty: Penalty,
+    start: np.ndarray | None,
+    stop: Stop,
+    progress: Progress,
+    solve: Callable[[Rows, Penalty, np.ndarray, Stop], Result],
 ) -> Result:
     """A proof on the working set holds for all columns if no other column's slope exceeds its L1 penalty."""
-    coef = null_model(rows, penalty)[0] if start is None else start.copy("K")
-    always = (penalty.l1[:-1] == 0) & (penalty.l2[:-1] == 0)
-    chosen, subset = np.empty(0, np.intp), None
-    result, final = None, False
+    point = first_point(rows, penalty, start, with_matrix=False)
+    lengths = np.sqrt(point.at.curvature.moments()[1].max(axis=0)[:-1]) + np.finfo(float).tiny
+    rows.reach  # noqa: B018 (found once, for all the subsets)
+    chosen, subset, proven = np.empty(0, np.intp), None, None
     for iteration in range(stop.max_iter + 1):
-        at = rows.evaluate(coef)
-        progress.record(at.loss + penalty.value(coef))
-        used = always | coef[:, :-1].any(axis=0)
-        pull = pull_from_zero(penalty, at.gradient)
-        pull[used] = np.inf
-        entering = pull > 1
-        entering[chosen] = False
-        n_entering, n_used = np.count_nonzero(entering), np.count_nonzero(used)
-        if os.environ.get("V"): print(" round",iteration,"ws",len(chosen),"used",n_used,"entering",n_entering,"passes %.1f"%progress.n_passes, progress.entries[-1],result and result.method)
-        if result and final and (not n_entering or result.status is Status.SEPARATED):
-            separated = None if result.separated is None else chosen[result.separated]
-            return replace(result, coef=coef, separated=separated)
+        progress.record(point.objective)
+        used = point.coef[:, :-1].any(axis=0) | (penalty.l1[:-1] == 0)
+        with np.errstate(over="ignore"):  # an empty column is infinitely far from entering
+            urge = np.where(used, np.inf, excess_slope(penalty, point.at.gradient) / lengths)
+        outside = urge > 0
+        outside[chosen] = False
+        if os.environ.get("V"): print(" round",iteration,"ws",len(chosen),"used",used.sum(),"entering",outside.sum(),"passes %.1f"%progress.n_passes, progress.entries[-1],proven and proven.method)
+        if proven and (not outside.any() or proven.status is Status.SEPARATED):
+            separated = None if proven.separated is None else chosen[proven.separated]
+            return replace(proven, coef=point.coef, separated=separated)
         if iteration == stop.max_iter:
             break
-        final = n_entering <= FEW_ENTERING * n_used
-        if subset is None or n_entering:
-            room = max(LEAST_NEW_COLUMNS, int(E("GR",1)*n_used), int(rows.n_rows * E("RS",0.05)))
-            if final:
-                pull[chosen] = np.maximum(pull[chosen], NEARLY * 1.001)  # never dropped now, so rounds cannot cycle
-                room = rows.n_features
-            candidates = np.flatnonzero(pull > NEARLY)
-            if len(candidates) > n_used + room:
-                candidates = np.sort(candidates[np.argpartition(-pull[candidates], n_used + room)[: n_used + room]])
-            chosen = candidates if len(candidates) else np.zeros(1, np.intp)
+        promise = np.sum(urge[(urge > 0) & ~used] ** 2) / 2
+        final = proven or promise <= FINAL_GAPS * stop.allowed_gap(point.objective)
+        if subset is None or outside.any():
+            wanted = most_urgent(urge, rows.n_rows)
+            chosen = np.union1d(chosen, wanted) if proven else wanted  # so that rounds cannot cycle
             subset = rows.columns(chosen)
+        promise = min(promise, point.objective)
+        rough = Stop(ROUGH_SHARE * promise / point.objective, stop.max_iter, proven=False)
         kept = np.append(chosen, -1)
-        rough = Stop(max(ROUGH_GAP, stop.relative_gap), stop.max_iter, proven=False)
-        result = solve(subset, penalty.columns(chosen), coef[:, kept], stop if final else rough)
+        start = np.asarray(point.coef[:, kept], order=rows.order)  # type: ignore[call-overload]
+        result = solve(subset, penalty.columns(chosen), start, stop if final else rough)
+        coef = point.coef
+        del point  # with many classes, its arrays are large
         coef[:, kept] = result.coef
-    return Result(coef, Status.OUT_OF_ITERATIONS, "cd")
+        point, proven = visit(rows, penalty, coef, with_matrix=False), result if final else None
+    return Result(point.coef, Status.OUT_OF_ITERATIONS, "cd")
 
-FEW_ENTERING=E("FE",0.1)
-NEARLY=E("NE",0.85)
 
-def pull_from_zero(penalty: Penalty, gradient: np.ndarray) -> np.ndarray:
-    """Each feature's largest slope that its bounds do not block, over its L1 penalty."""
-    slope = np.maximum(gradient.max(axis=0) * (penalty.lower < 0), -gradient.min(axis=0) * (penalty.upper > 0))[:-1]
-    return np.divide(slope, penalty.l1[:-1], out=np.where(slope > 0, np.inf, 0), where=penalty.l1[:-1] > 0)
+def excess_slope(penalty: Penalty, gradient: np.ndarray) -> np.ndarray:
+    """Each feature's largest slope that its bounds do not block, less its L1 penalty."""
+    slope = np.maximum(gradient.max(axis=0) * (penalty.lower < 0), -gradient.min(axis=0) * (penalty.upper > 0))
+    return (slope - penalty.l1)[:-1]
+
+
+def most_urgent(urge: np.ndarray, n_rows: int) -> np.ndarray:
+    n_used = np.count_nonzero(urge == np.inf)
+    size = (1 + SPARE_SHARE) * np.count_nonzero(urge > 0) + LEAST_NEW_COLUMNS / 2
+    size = int(min(size, n_used + max(n_used, n_rows / ROWS_PER_NEW_COLUMN, LEAST_NEW_COLUMNS), len(urge)))
+    return np.sort(np.argpartition(-urge, size - 1)[:size])
