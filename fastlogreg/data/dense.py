@@ -102,7 +102,14 @@ class DenseMatrix(Matrix):
         values = np.subtract(self.array.T, self.centre[:, None], order="C").ravel()
         rows = np.tile(np.arange(self.n_rows, dtype=np.uint32), self.n_features)
         starts = np.arange(self.n_features + 1, dtype=np.uint64) * np.uint64(self.n_rows)
-        copy = Sparse(read_only(values), read_only(rows), starts, self.n_features, self.n_rows, float(self.has_intercept))
+        copy = Sparse(
+            read_only(values),
+            read_only(rows),
+            starts,
+            self.n_features,
+            self.n_rows,
+            float(self.has_intercept),
+        )
         return copy, np.arange(self.n_features)
 
     def mean_squares(self, rows: np.ndarray) -> np.ndarray:

@@ -100,6 +100,6 @@ class Stream:
             if self.waiting:
                 learner = learner.copy()
                 self.teach(learner, joined(self.waiting), self.settings, self.penalty)
-            coef = self.penalty.balanced(learner.coefficients())
+            coef = self.penalty.balance(learner.coefficients().copy("K"))
             self.shown = coef[:, :-1], coef[:, -1]
         return self.shown

@@ -73,7 +73,7 @@ def encode_numbers(labels: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarra
     if labels.dtype.kind in "iu" and int(high) - int(low) < TABLE_RANGE and abs(int(high)) < 2**62:
         shifted = labels.astype(np.intp, copy=False) - int(low)
         present = np.bincount(shifted) > 0
-        table = (np.cumsum(present) - 1).astype(code_type(np.count_nonzero(present)))
+        table = (np.cumsum(present) - 1).astype(code_type(int(present.sum())))
         return (np.flatnonzero(present) + int(low)).astype(labels.dtype), table[shifted]
     return encode_by_sorting(labels)
 

@@ -32,7 +32,12 @@ class Coordinates(NamedTuple):
 
 @kernel
 def sweep_binary(
-    columns: Sparse, c: Coordinates, order: np.ndarray, total_curvature: float, x: np.ndarray, moves: np.ndarray
+    columns: Sparse,
+    c: Coordinates,
+    order: np.ndarray,
+    total_curvature: float,
+    x: np.ndarray,
+    moves: np.ndarray,
 ) -> None:
     """The last entry of `x` is the intercept, which is at its best for the others and stays so."""
     pairs = moves[0]

@@ -29,7 +29,9 @@ def prefetch_ahead(X: Sparse, buckets: np.ndarray, position: int, duals: np.ndar
     for offset in range(0, BUCKET_ROWS * 2, 8):
         prefetch(duals, far * (duals.size // X.n_rows) + offset)
     near = buckets[min(position + 1, len(buckets) - 1)] * BUCKET_ROWS
-    prefetch_entries(X, X.starts[near], min(X.starts[near] + uint64(128), X.starts[min(near + BUCKET_ROWS, X.n_rows)]))
+    prefetch_entries(
+        X, X.starts[near], min(X.starts[near] + uint64(128), X.starts[min(near + BUCKET_ROWS, X.n_rows)])
+    )
 
 
 @parallel
@@ -56,7 +58,10 @@ def binary_epoch(
             weight = target.weights[i] if len(target.weights) else 1.0
             if not weight:
                 continue
-            margin, norm = table[last] + (target.offsets[0, i] if target.offsets.size else 0.0), table[last + 1]
+            margin, norm = (
+                table[last] + (target.offsets[0, i] if target.offsets.size else 0.0),
+                table[last + 1],
+            )
             for entry in range(X.starts[i], X.starts[i + 1]):
                 prefetch(lines, uint64(2) * X.columns[min(entry + uint64(32), final_entry)])
                 j, value = uint64(2) * X.columns[entry], value_at(X.values, entry)
@@ -68,7 +73,9 @@ def binary_epoch(
                 u, old, probability = margin, target.labels[i], 1 / (1 + math.exp(-margin))
             gap += weight * probability * (1 - probability) * (u - margin) ** 2 / 2
             for attempt in range(MAX_NEWTON_STEPS):
-                step = (u - margin + stiffness * (probability - old)) / (1 + stiffness * probability * (1 - probability))
+                step = (u - margin + stiffness * (probability - old)) / (
+                    1 + stiffness * probability * (1 - probability)
+                )
                 limit = LONGEST_STEP / (1 + attempt / 4)  # shrinking, so that it cannot cycle
                 u -= min(max(step, -limit), limit)
                 probability = 1 / (1 + math.exp(-u))
@@ -97,7 +104,9 @@ def softmax_into(u: np.ndarray, out: np.ndarray) -> None:
 
 
 @inlined
-def settle_logits(margins: np.ndarray, old: np.ndarray, stiffness: float, u: np.ndarray, p: np.ndarray, step: np.ndarray) -> None:
+def settle_logits(
+    margins: np.ndarray, old: np.ndarray, stiffness: float, u: np.ndarray, p: np.ndarray, step: np.ndarray
+) -> None:
     """Newton's method; the Jacobian is a diagonal less a term of rank one."""
     for attempt in range(MAX_NEWTON_STEPS):
         along = share = longest = 0.0
@@ -139,7 +148,13 @@ def softmax_epoch(
             weight = target.weights[i] if len(target.weights) else 1.0
             if not weight:
                 continue
-            u, p, norm, start, stop = duals[i, 0], duals[i, 1], intercept[n_classes], X.starts[i], X.starts[i + 1]
+            u, p, norm, start, stop = (
+                duals[i, 0],
+                duals[i, 1],
+                intercept[n_classes],
+                X.starts[i],
+                X.starts[i + 1],
+            )
             for k in range(n_classes):
                 margins[k] = intercept[k] + (target.offsets[k, i] if target.offsets.size else 0.0)
             for entry in range(start, stop):

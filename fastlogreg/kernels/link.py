@@ -84,17 +84,21 @@ def binary_loss(
 ) -> tuple[float, int]:
     y, row_weights, margins, curvature = labels[lo:], spare[-1], z[0], state[0, lo:]
     tile_weights(weights, lo, m, row_weights)
-    total, saturated = 0.0, 0
+    total, saturated, tails = 0.0, 0, spare[0]
+    # Three short loops let the processor overlap the long chains of several rows.
     for t in range(m):
-        margin, weight = margins[t], row_weights[t]
-        tail = tail_of(-abs(margin))
+        tails[t] = tail_of(-abs(margins[t]))
+    for t in range(m):
+        total += row_weights[t] * log1p_positive(tails[t])
+    for t in range(m):
+        margin, weight, tail = margins[t], row_weights[t], tails[t]
         likely = 1 / (1 + tail)
         # Working from the share that the margin's sign gets wrong avoids cancellation in both tails.
         wrong = 1 - y[t] if margin >= 0 else y[t]
         residual = weight * (wrong - tail * likely)
         margins[t] = residual if margin >= 0 else -residual
         curvature[t] = weight * tail * likely * likely
-        total += weight * (wrong * abs(margin) + log1p_positive(tail))
+        total += weight * wrong * abs(margin)
         saturated += (tail < SATURATED) & (weight > 0)
     return total, saturated
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fastlogreg.kernels.jit import exactly_ordered
@@ -34,14 +35,20 @@ from_bits = reinterpreter(types.int64, types.float64)
 
 @intrinsic
 def polynomial(typing: Any, x: Any, coefficients: Any) -> Any:
-    """Horner's rule, unrolled; the highest power comes first."""
+    """The highest power comes first. Odd and even powers form separate chains, which halves the latency."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        total = builder.extract_value(values[1], 0)
-        for index in range(1, len(coefficients)):
-            product = builder.fmul(total, values[0], flags=["contract"])
-            total = builder.fadd(product, builder.extract_value(values[1], index), flags=["contract"])
-        return total
+        def horner(at: Any, terms: list[Any]) -> Any:
+            total = terms[0]
+            for term in terms[1:]:
+                total = builder.fadd(builder.fmul(total, at, flags=["contract"]), term, flags=["contract"])
+            return total
+
+        x, (*higher, linear, constant) = values[0], cgutils.unpack_tuple(builder, values[1])
+        odd, even = (
+            horner(builder.fmul(x, x), higher[len(higher) - 1 - skip :: -2][::-1]) for skip in (1, 0)
+        )
+        return horner(x, [odd, even, linear, constant])
 
     return types.float64(types.float64, coefficients), generate
 

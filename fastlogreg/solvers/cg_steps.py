@@ -8,68 +8,105 @@ import numpy as np
 from fastlogreg.data.rows import Rows
 from fastlogreg.solvers.conjugate import conjugate_gradients
 from fastlogreg.solvers.duality import loss_gap, penalty_gap, prove
+from fastlogreg.solvers.hessian_steps import HessianSteps, hessian_passes
 from fastlogreg.solvers.model import Model
 from fastlogreg.solvers.newton import Point, Proposal
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.preconditioner import Preconditioner
 from fastlogreg.solvers.stopping import HESSIAN_LIMIT
 from fastlogreg.solvers.sweeps import ColumnSweeps, GradientSteps
-import os
-E=lambda k,d:float(os.environ.get(k,d))
 
 # The most passes spent on one step.
 MAX_WORK = 2000
+# A Hessian takes over once the steps have cost this many of them, and this many passes.
+PATIENCE, LEAST_WORK = 10, 100
 # A step is good enough when an iteration adds less than a share of its decrease that lies between these.
-LOOSEST_FORCING, TIGHTEST_FORCING = E("LF",0.1), E("TF",1e-3)
+LOOSEST_FORCING, TIGHTEST_FORCING = 0.1, 1e-3
 # With too many free coefficients for a bound, the gap is taken to be this many times the step's decrease.
 CAUTION = 1000
 # A step that gains more than this many allowed gaps is too long to be the last.
-LAST_STEP_GAPS = E("LS",3000)
+LAST_STEP_GAPS = 3000
 # Under L1 a rare column can leap to where it has no curvature, and spoil the steps that follow. So each
 # coefficient may move a margin this far at first, and twice as far after each step that was foreseen well.
-FIRST_RADIUS = E("FR",2.0)
+FIRST_RADIUS = 2.0
 FIRST_SWEEPS = 2
 # Conjugate gradients pause to let new coefficients in when their gains have fallen to this share.
-FACE_SOLVED = E("FD",1e-3)
+FACE_SOLVED = 1e-3
 
 
 class ConjugateSteps:
     with_matrix = False
 
     def __init__(self, rows: Rows, penalty: Penalty, by_columns: bool, proven: bool) -> None:
-        self.rows, self.penalty = rows, penalty
+        self.exact: HessianSteps | None = None
+        self.rows, self.penalty, self.proven = rows, penalty, proven
         self.method, self.sweeps = ("cd", ColumnSweeps) if by_columns else ("newton", GradientSteps)
         self.bounded = proven and rows.n_outputs * (len(penalty.free_features) + 1) <= HESSIAN_LIMIT
         self.caution = CAUTION if proven and not self.bounded else 1
         self.preconditioner = Preconditioner(rows, penalty)
+        self.work, self.max_work = 0.0, float(MAX_WORK)
+        if rows.n_coefficients <= HESSIAN_LIMIT:
+            self.max_work = min(MAX_WORK, max(LEAST_WORK, PATIENCE * hessian_passes(rows)))
         self.radius, self.last = FIRST_RADIUS, (np.inf, 0.0)  # the last objective, and the decrease foreseen
 
     def retry(self) -> bool:
-        return self.preconditioner.discard_blocks()
+        return (
+            self.exact.retry() if self.exact else self.use_hessian() or self.preconditioner.discard_blocks()
+        )
+
+    def use_hessian(self) -> bool:
+        """The way out when the conditioning defeats this method, or the penalty is too weak for a proof."""
+        if self.rows.n_coefficients <= HESSIAN_LIMIT:
+            self.exact = HessianSteps(self.rows, self.penalty, self.method == "cd", self.proven)
+        return self.exact is not None
 
     def propose(self, point: Point, allowed_gap: float) -> Proposal:
+        if self.exact:
+            return self.exact.propose(point, allowed_gap)
         self.preconditioner.refresh(point)
         model = Model(self.penalty if self.penalty.is_smooth else self.trust_region(point), point)
         decrease = self.improve(model, allowed_gap)
         self.last = point.objective, decrease
-        w0=model.work
-        if self.bounded and decrease <= LAST_STEP_GAPS * allowed_gap and self.could_be_last(model, allowed_gap):
+        if (
+            self.bounded
+            and decrease <= LAST_STEP_GAPS * allowed_gap
+            and self.could_be_last(model, allowed_gap)
+        ):
             self.refine(model, allowed_gap)
             proposal = prove(model, self.penalty)
+            at_round_off = CAUTION * abs(model.decrease()) <= allowed_gap and model.work <= self.max_work
+            if (
+                proposal.gap > allowed_gap
+                and at_round_off
+                and self.penalty.is_smooth
+                and not self.use_hessian()
+            ):
+                # The ridge is so weak that it magnifies round-off in the slope beyond the allowed gap.
+                proposal = Proposal(proposal.step, CAUTION * abs(model.decrease()))
         else:
-            proposal = Proposal(model.x - point.coef, np.inf if self.bounded else self.caution * decrease, exact=True)
-        if os.environ.get("V2"): print("   obj %.9g dec %.3g work %d+%d gap %.3g/%.3g heavy %d"%(point.objective,decrease,w0,model.work-w0,proposal.gap,allowed_gap,len(self.preconditioner.heavy)),self.radius)
+            proposal = Proposal(
+                model.x - point.coef, np.inf if self.bounded else self.caution * decrease, exact=True
+            )
+        self.work += model.work
+        if self.work > self.max_work:
+            self.use_hessian()
         return proposal
 
     def trust_region(self, point: Point) -> Penalty:
         objective, foreseen = self.last
         if foreseen:
             share = (objective - point.objective) / foreseen
-            self.radius = 2 * self.radius if share > E("TG",0.9) else self.radius if share > 0.6 else max(self.radius / 4, 1)
+            self.radius = (
+                2 * self.radius if share > 0.9 else self.radius if share > 0.6 else max(self.radius / 4, 1)
+            )
         with np.errstate(divide="ignore"):
             room = np.append(self.radius / self.rows.reach[:-1], np.inf)
         lower, upper = self.penalty.lower, self.penalty.upper
-        return replace(self.penalty, lower=np.maximum(lower, point.coef - room), upper=np.minimum(upper, point.coef + room))
+        return replace(
+            self.penalty,
+            lower=np.maximum(lower, point.coef - room),
+            upper=np.minimum(upper, point.coef + room),
+        )
 
     def could_be_last(self, model: Model, allowed_gap: float) -> bool:
         largest_move = model.point.at.curvature.largest_move(model.x - model.point.coef)
@@ -83,13 +120,16 @@ class ConjugateSteps:
             gains.append(max(gain, 0))
             total, recent = sum(gains), gain if self.method == "cd" else max(gains[-2:])
             forcing = np.clip(np.sqrt(total / model.point.objective), TIGHTEST_FORCING, LOOSEST_FORCING)
-            return recent <= max(forcing * total, allowed_gap / self.caution / 10) or model.work > MAX_WORK
+            return (
+                recent <= max(forcing * total, allowed_gap / self.caution / 10) or model.work > self.max_work
+            )
 
+        # Dense columns are correlated, and need the preconditioner's blocks from the start.
         if self.method == "cd" or (not self.penalty.is_smooth and self.rows.order == "F"):
-            self.sweep(model, MAX_WORK, enough)
+            self.sweep(model, int(self.max_work), enough)
             return sum(gains)
         n_sweeps = 0 if self.penalty.is_smooth else FIRST_SWEEPS
-        while model.work <= MAX_WORK:
+        while model.work <= self.max_work:
             before = model.decrease() if gains else 0.0
             if n_sweeps:
                 self.sweep(model, n_sweeps, lambda gain: enough(gain) and False)
@@ -106,7 +146,9 @@ class ConjugateSteps:
         objective, gains = model.point.objective, []
 
         def finished(x: np.ndarray, slope: np.ndarray) -> bool:
-            return penalty_gap(penalty, x, slope, objective) <= 0.7 * allowed_gap or model.work > MAX_WORK
+            return (
+                penalty_gap(penalty, x, slope, objective) <= 0.7 * allowed_gap or model.work > self.max_work
+            )
 
         def face_finished(x: np.ndarray, slope: np.ndarray, gain: float) -> bool:
             gains.append(gain)
@@ -126,13 +168,11 @@ class ConjugateSteps:
         n_sweeps = FIRST_SWEEPS
         while not finished(model.x, model.slope) and model.decrease() <= LAST_STEP_GAPS * allowed_gap:
             gains.clear()
-            w1=model.work
-            ok = conjugate_gradients(model, self.preconditioner, face_finished)
-            if os.environ.get("V3"): print("      cg %d dec %.6g gap %.3g"%(model.work-w1,model.decrease(),penalty_gap(penalty, model.x, model.slope, objective)),ok,n_sweeps)
+            settled = conjugate_gradients(model, self.preconditioner, face_finished)
             if finished(model.x, model.slope):
                 return
-            n_sweeps = FIRST_SWEEPS if ok else int(E("GW",3)) * n_sweeps
-            self.sweep(model, n_sweeps, lambda gain: False)
+            n_sweeps = FIRST_SWEEPS if settled else 3 * n_sweeps
+            self.sweep(model, min(n_sweeps, MAX_WORK), lambda gain: False)
 
     def sweep(self, model: Model, limit: int, enough: Callable[[float], bool]) -> None:
         sweeps = self.sweeps(model, self.preconditioner)

@@ -9,28 +9,29 @@ from fastlogreg.data.rows import Rows
 from fastlogreg.solvers.cg_steps import ConjugateSteps
 from fastlogreg.solvers.dual import dual_start
 from fastlogreg.solvers.epochs import Schedule
-from fastlogreg.solvers.hessian_steps import HessianSteps
+from fastlogreg.solvers.hessian_steps import HessianSteps, hessian_passes
 from fastlogreg.solvers.newton import Stepper, minimise, null_model
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.row_space import row_space_start
 from fastlogreg.solvers.sgd import StochasticSteps
 from fastlogreg.solvers.stopping import HESSIAN_LIMIT, ROUND_OFF, STANDARD_ERROR_GAP, Progress, Result, Stop
 from fastlogreg.solvers.working_set import solve_on_working_sets
-import os
-E=lambda k,d:float(os.environ.get(k,d))
 
 # Problems whose exact Hessian costs less than this are solved to round-off.
 TEXTBOOK_COST = 3e7
 # A Hessian is used up to this many coefficients, and beyond if it costs no more than this many passes.
 # Conjugate gradients need more passes under L1 or bounds, so there a Hessian pays for longer.
-FEW_COEFFICIENTS, HESSIAN_PASSES = 300, E("HP",3)
-NONSMOOTH_FEW_COEFFICIENTS, NONSMOOTH_HESSIAN_PASSES = E("L1H",600), E("L1P",30)
+FEW_COEFFICIENTS, HESSIAN_PASSES = 300, 3
+NONSMOOTH_FEW_COEFFICIENTS, NONSMOOTH_HESSIAN_PASSES = 600, 30
 # A fit starts from that of a sample this many times smaller, if that has enough rows for each coefficient.
 SAMPLE_RATIO, SAMPLE_ROWS_PER_COEFFICIENT, SMALLEST_SAMPLE = 12, 12, 2000
 SAMPLE_ITERATIONS = 25
 WORKING_SET_FEATURES = 200
+# A column visits rows at random, which is quick while they fit in the cache. Gradient steps stream them.
+SWEPT_ROWS = 100_000
 # The dual method gains little from more threads than this, so with many more, Newton's method is quicker.
 DUAL_COPIES, DUAL_THREADS = 4, 8
+ENTRIES_PER_COPY = 10
 
 
 def solve(
@@ -54,7 +55,12 @@ def solve(
 
 
 def descend(
-    rows: Rows, penalty: Penalty, start: np.ndarray | None, stop: Stop, progress: Progress, solver: str | Schedule
+    rows: Rows,
+    penalty: Penalty,
+    start: np.ndarray | None,
+    stop: Stop,
+    progress: Progress,
+    solver: str | Schedule,
 ) -> Result:
     with_hessian = suits_hessian(rows, penalty)
     if stop.proven and rows.n_coefficients <= HESSIAN_LIMIT:
@@ -81,15 +87,17 @@ def is_tall(rows: Rows) -> bool:
 
 
 def suits_hessian(rows: Rows, penalty: Penalty) -> bool:
-    size, (pass_cost, term_cost) = rows.n_coefficients, rows.costs
+    size = rows.n_coefficients
     if size > HESSIAN_LIMIT:
         return False
     few, passes = (
-        (FEW_COEFFICIENTS, HESSIAN_PASSES) if penalty.is_smooth else (NONSMOOTH_FEW_COEFFICIENTS, NONSMOOTH_HESSIAN_PASSES)
+        (FEW_COEFFICIENTS, HESSIAN_PASSES)
+        if penalty.is_smooth
+        else (NONSMOOTH_FEW_COEFFICIENTS, NONSMOOTH_HESSIAN_PASSES)
     )
     if size <= few or not rows.in_memory or 2 * len(penalty.free_features) > rows.n_features:
         return True
-    return size**3 / 6 + min(rows.n_terms, 30 * size) * term_cost <= passes * pass_cost
+    return hessian_passes(rows) <= passes
 
 
 def suits_working_set(rows: Rows, penalty: Penalty) -> bool:
@@ -102,18 +110,39 @@ def suits_working_set(rows: Rows, penalty: Penalty) -> bool:
 def suits_column_sweeps(rows: Rows, penalty: Penalty, solver: str | Schedule) -> bool:
     if not rows.in_memory or (rows.order == "C" and is_tall(rows)):  # they need a transposed copy
         return False
-    return solver == "cd" or (solver == "auto" and not penalty.is_smooth)
+    return solver == "cd" or (solver == "auto" and not penalty.is_smooth and rows.n_rows <= SWEPT_ROWS)
 
 
-def first_guess(rows: Rows, penalty: Penalty, stop: Stop, solver: str, with_hessian: bool) -> np.ndarray | None:
+def first_guess(
+    rows: Rows, penalty: Penalty, stop: Stop, solver: str, with_hessian: bool
+) -> np.ndarray | None:
     if isinstance(rows, MemoryRows) and penalty.is_smooth and not with_hessian:
-        if rows.order == "F" and solver != "newton" and 2 * len(penalty.free_features) < rows.n_features and E("DU",1):
+        if rows.order == "F" and solver != "newton" and 2 * len(penalty.free_features) < rows.n_features:
             n_threads = rows.matrix.block_count(rows.n_outputs)
             if n_threads <= DUAL_THREADS:
                 null = null_model(rows, penalty)
-                return dual_start(rows, penalty, null, stop.relative_gap, int(E("NC",min(n_threads, DUAL_COPIES))))
+                return dual_start(
+                    rows,
+                    penalty,
+                    null,
+                    stop.relative_gap,
+                    max(
+                        1,
+                        min(
+                            n_threads,
+                            DUAL_COPIES,
+                            rows.n_entries // (ENTRIES_PER_COPY * rows.n_features),
+                            rows.n_entries // 2**20,
+                        ),
+                    ),
+                )
         n_rows = rows.matrix.n_rows
-        if rows.order == "C" and 2 * n_rows < rows.n_features and n_rows <= HESSIAN_LIMIT and not len(penalty.free_features):
+        if (
+            rows.order == "C"
+            and 2 * n_rows < rows.n_features
+            and n_rows <= HESSIAN_LIMIT
+            and not len(penalty.free_features)
+        ):
             closer = replace(stop, relative_gap=stop.relative_gap / 100)
             return row_space_start(
                 rows, penalty, lambda *reduced: descend(*reduced, None, closer, Progress(rows), "newton").coef

@@ -11,17 +11,19 @@ from fastlogreg.data.memory import MemoryRows
 from fastlogreg.kernels import dual
 from fastlogreg.kernels.threads import block_count
 from fastlogreg.solvers.penalty import Penalty
-import os
-E=lambda k,d:float(os.environ.get(k,d))
 
 # No column's penalty is below this many times its mean weighted square.
-LEAST_PENALTY = E("LP",3)
-MAX_EPOCHS = int(E("ME",60))
+LEAST_PENALTY = 3
+MAX_EPOCHS = 60
 # Newton's method takes over when two epochs leave more than this share of the gap.
-SLOW = E("SL",0.6)
+SLOW = 0.6
+# The objective is roughly this many times the rows' total curvature.
+OBJECTIVE_PER_CURVATURE = 3
 
 
-def dual_start(rows: MemoryRows, penalty: Penalty, start: np.ndarray, relative_gap: float, n_copies: int) -> np.ndarray:
+def dual_start(
+    rows: MemoryRows, penalty: Penalty, start: np.ndarray, relative_gap: float, n_copies: int
+) -> np.ndarray:
     """Threads work on copies of the coefficients with steps as many times longer, which are then averaged."""
     matrix, (n_outputs, size) = rows.matrix, start.shape
     squares = np.append(matrix.mean_squares(rows.peek), 1) * (rows.class_totals.sum() / rows.n_rows)
@@ -48,10 +50,10 @@ def dual_start(rows: MemoryRows, penalty: Penalty, start: np.ndarray, relative_g
             dual.average_tables(block_count(tables.size, matrix.n_jobs), tables.reshape(n_copies, -1))
         rows.meter.entries += rows.n_entries
         gap, curvature = totals.sum(axis=0)
-        if os.environ.get("V"): 
-            c=np.asfortranarray(coef.T); m0=rows.meter.entries; print("  epoch",number,"%.3g"%(gap/curvature/3),"%.10g"%(rows.evaluate(c).loss+penalty.value(c)),len(anchored)); rows.meter.entries=m0
         if number:
             gaps.append(gap)
-            if not gap > E("DG",3) * relative_gap * curvature or (number > 4 and gap > SLOW * gaps[-3]):
+            if not gap > OBJECTIVE_PER_CURVATURE * relative_gap * curvature or (
+                number > 4 and gap > SLOW * gaps[-3]
+            ):
                 break
     return np.array(coef.T, order="F") if np.isfinite(gap) else start

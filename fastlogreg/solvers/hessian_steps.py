@@ -23,6 +23,12 @@ POOR_PROGRESS = 0.01
 BOUND_MARGIN = 3
 
 
+def hessian_passes(rows: Rows) -> float:
+    """What it costs to draw and factor a Hessian, in passes."""
+    size, (pass_cost, term_cost) = rows.n_coefficients, rows.costs
+    return (size**3 / 6 + min(rows.n_terms, TERMS_PER_COEFFICIENT * size) * term_cost) / pass_cost
+
+
 class HessianSteps:
     def __init__(self, rows: Rows, penalty: Penalty, by_coordinates: bool, proven: bool) -> None:
         self.rows, self.penalty, self.proven = rows, penalty, proven

@@ -54,7 +54,7 @@ def separated_features(rows: Rows, curvature: Curvature, free: np.ndarray) -> np
 
     if size > HESSIAN_LIMIT:  # only single columns can be examined
         vanished = (curvature.unsaturated().moments()[1] == 0) & (everywhere().moments()[1] > 0)
-        return free[vanished[:, free].any(axis=0)]
+        return free[vanished[:, free].sum(axis=0) > 0]
 
     present = np.ones(1, bool) if n_outputs == 1 else rows.class_totals > 0
     used = np.outer(present, np.append(np.ones(len(free), bool), rows.has_intercept))
@@ -71,4 +71,4 @@ def separated_features(rows: Rows, curvature: Curvature, free: np.ndarray) -> np
         return free[:0]
     found = np.zeros_like(used)
     found[used] = unidentified(exact, everywhere().columns(free).matrix()[block]).separated
-    return free[found.any(axis=0)[:-1]]
+    return free[found[:, :-1].sum(axis=0) > 0]

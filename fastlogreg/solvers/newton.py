@@ -15,7 +15,7 @@ from fastlogreg.solvers.stopping import ROUND_OFF, SAFE_MOVE, Progress, Result, 
 
 # The share of the promised decrease that a step must deliver.
 SUFFICIENT_DECREASE = 1e-4
-MAX_BACKTRACKS = 40
+MAX_BACKTRACKS = 45
 # On an exponential tail a Newton step leaves 1/e of the slope; a quadratic leaves none.
 TAIL_SLOPE = 0.3
 LONGEST_STEP = 64
@@ -134,16 +134,14 @@ def line_search(
         return None
 
     length = 1.0
-    for _ in range(MAX_BACKTRACKS):
+    for attempt in range(MAX_BACKTRACKS):
         point = visit(penalty.clip(start.coef + length * step))
         rise = point.objective - start.objective
         if rise <= SUFFICIENT_DECREASE * length * promised + noise:
             break
-        # Far too long a step meets a loss that grows linearly, where a parabola would shorten it too little.
+        # The cuts deepen, since a step from rows without curvature can be too long by any factor.
         parabola = -promised * length / (2 * (rise - promised * length))
-        length *= (
-            min(max(parabola, 0.1), 0.5, start.objective / abs(rise or noise)) if np.isfinite(rise) else 1e-10
-        )
+        length *= (min(parabola, 0.5) if parabola > 0.3 else 0.3) ** (1 + attempt // 3)
     else:
         return None
 

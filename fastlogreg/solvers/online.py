@@ -72,7 +72,7 @@ class BlockLearner:
         """Learn the rows. Trusted ones are declined unless they look the part and need only one step."""
         seen, coef, anchor, slope = self.seen + weight, self.coef, self.anchor, self.slope
         if self.centre is None:
-            coef = anchor = penalty.clip(penalty.balanced(shifted(coef, rows.centre)))
+            coef = anchor = penalty.clip(penalty.balance(shifted(coef, rows.centre).copy("K")))
             if self.inherited:  # the earlier fit ended where loss and penalty balance
                 slope = -penalty.l2 * coef - penalty.l1 * np.sign(coef)
         per_coefficient = max(FIRST_TERMS_PER_COEFFICIENT * weight / seen, TERMS_PER_COEFFICIENT)

@@ -13,7 +13,7 @@ from fastlogreg.solvers.choice import solve
 from fastlogreg.solvers.epochs import Schedule
 from fastlogreg.solvers.grid import at_C
 from fastlogreg.solvers.lockstep import Lockstep
-from fastlogreg.solvers.newton import null_model
+from fastlogreg.solvers.newton import null_loss, null_model
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.stopping import STANDARD_ERROR_GAP, Progress, Result, Status, Stop
 
@@ -42,7 +42,7 @@ class Path:
         """Fit at each of the rising `Cs`. `guide` is the path of similar rows, such as another fold's."""
         rows = self.rows
         if np.count_nonzero(rows.class_totals) < 2:  # a fold may lack a class
-            coef, loss = null_model(rows, self.unit)
+            coef, loss = null_model(rows, self.unit), null_loss(rows)
             return iter([Stage(Result(coef, Status.CONVERGED, "none"), loss, 0)] * len(Cs))
         if isinstance(rows, MemoryRows) and rows.n_outputs == 1 and isinstance(self.solver, str):
             if rows.n_entries >= max(LOCKSTEP_ENTRIES, ENTRIES_PER_HESSIAN_ENTRY * rows.n_coefficients**2):

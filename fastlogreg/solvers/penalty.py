@@ -64,7 +64,9 @@ class Penalty:
         """`value(coef + step) - value(coef)`, without the cancellation."""
         pull = self.l2 * step
         ridge = inner(pull, coef) + inner(pull, step) / 2
-        return ridge if self.is_smooth else ridge + float(((np.abs(coef + step) - np.abs(coef)) @ self.l1).sum())
+        return (
+            ridge if self.is_smooth else ridge + float(((np.abs(coef + step) - np.abs(coef)) @ self.l1).sum())
+        )
 
     def clip(self, coef: np.ndarray) -> np.ndarray:
         return coef if self.is_smooth else np.clip(coef, self.lower, self.upper)

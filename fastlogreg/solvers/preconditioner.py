@@ -5,21 +5,20 @@ The intercept is eliminated first, which centres every column on its curvature-w
 
 import numpy as np
 
-from fastlogreg.data.rows import Curvature, Rows
+from fastlogreg.data.rows import Rows
 from fastlogreg.solvers.newton import Point
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.quadratic import LEAST_CURVATURE, cholesky, solve_factored
-import os
-E=lambda k,d:float(os.environ.get(k,d))
+
 # The blocks may cost this many passes to build, and as many to factor.
-BLOCK_PASSES = E("BP",10)
-TERMS_PER_COLUMN = E("TPC",6)
+BLOCK_PASSES = 10
+TERMS_PER_COLUMN = 6
 # Entries in the blocks of all classes, unless X has more; past that, the classes share one block.
 BLOCK_ENTRIES = 2**23
 # A sample makes a block look more nearly singular than it is, so its diagonal is raised by this share.
-BLOCK_DAMPING = E("BD",1e-4)
+BLOCK_DAMPING = 1e-4
 # A sparse column is worth a place in a block if this share of the rows have it.
-HEAVY_SHARE = E("HS",0.02)
+HEAVY_SHARE = 0.02
 STREAM_SAMPLE = 100_000
 
 
@@ -43,7 +42,9 @@ class Preconditioner:
         self.means /= self.totals
         self.means[:, -1] = 0
         explained = np.square(self.means)
-        explained *= self.totals * (1 - 1e-12)  # short of all, for a constant column's is lost in cancellation
+        explained *= self.totals * (
+            1 - 1e-12
+        )  # short of all, for a constant column's is lost in cancellation
         self.diagonal -= explained
         self.diagonal += self.penalty.l2 + LEAST_CURVATURE
 
@@ -59,11 +60,15 @@ class Preconditioner:
         if not rows.in_memory:
             curvature = rows.sample(STREAM_SAMPLE).evaluate(self.point.coef).curvature
         n_terms = max(TERMS_PER_COLUMN * size, 2000) * (10 if rows.order == "F" else 1)
-        curvature = curvature.columns(self.heavy, np.inf if size == rows.n_features else 3 * n_terms * rows.n_outputs)
+        curvature = curvature.columns(
+            self.heavy, np.inf if size == rows.n_features else 3 * n_terms * rows.n_outputs
+        )
         blocks = []
         for classes in [slice(None)] if self.shared else [slice(k, k + 1) for k in range(rows.n_outputs)]:
             gram = curvature.pooled(classes).matrix(n_terms)
-            block = gram[:-1, :-1] - np.outer(gram[-1, :-1], gram[-1, :-1] / max(gram[-1, -1], LEAST_CURVATURE))
+            block = gram[:-1, :-1] - np.outer(
+                gram[-1, :-1], gram[-1, :-1] / max(gram[-1, -1], LEAST_CURVATURE)
+            )
             diagonal = np.maximum(block.diagonal(), 1e-12 * gram.diagonal()[:-1]) * (1 + BLOCK_DAMPING)
             scale = 1 / np.sqrt(diagonal + self.penalty.l2[self.heavy] + LEAST_CURVATURE)
             block *= scale
@@ -92,7 +97,9 @@ class Preconditioner:
             if kept.any():
                 part = classes, self.heavy[kept]
                 root = np.sqrt(self.diagonal[part])
-                direction[part] = solve_factored(self.factor(index, block, kept), (direction[part] * root).T).T / root
+                direction[part] = (
+                    solve_factored(self.factor(index, block, kept), (direction[part] * root).T).T / root
+                )
         direction[:, -1] -= np.einsum("kj,kj->k", self.means, direction)
         return self.penalty.balance(direction)
 

@@ -17,11 +17,15 @@ def row_space_start(
     gram = rows.row_products(inverse_l2)
     # Pivoting finds the rank, which repeated rows lower. The unit diagonal keeps it from dropping short rows.
     lengths = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1))
-    factor, pivots, rank, _ = lapack.dpstrf((gram / lengths / lengths[:, None]).T, lower=True, overwrite_a=True)
+    factor, pivots, rank, _ = lapack.dpstrf(
+        (gram / lengths / lengths[:, None]).T, lower=True, overwrite_a=True
+    )
     pivots, rank = pivots - 1, max(rank, 1)
     factor = np.tril(factor[:, :rank]) * lengths[pivots, None]
     n_classes = len(rows.class_totals)
-    reduced = MemoryRows.of(factor[np.argsort(pivots)], rows.target, n_classes, rows.has_intercept, rows.matrix.n_jobs)
+    reduced = MemoryRows.of(
+        factor[np.argsort(pivots)], rows.target, n_classes, rows.has_intercept, rows.matrix.n_jobs
+    )
     reduced.meter = rows.meter
     small = solve(reduced, Penalty.on_features(rank, 0, 1))
 

@@ -34,7 +34,12 @@ class ColumnSweeps:
         self.swept = output, column = np.nonzero((model.x != 0) | near)
         centring = 0 if self.binary else preconditioner.means**2 * preconditioner.totals
         point = model.point
-        per_coefficient = point.coef, point.at.gradient, preconditioner.diagonal + centring, preconditioner.means
+        per_coefficient = (
+            point.coef,
+            point.at.gradient,
+            preconditioner.diagonal + centring,
+            preconditioner.means,
+        )
         per_column = penalty.l1, penalty.l2, penalty.lower, penalty.upper
         self.columns, places = self.rows.matrix.by_column
         self.coordinates = coordinates.Coordinates(
@@ -65,7 +70,9 @@ class ColumnSweeps:
         while True:
             shift = (x[-1] - c.start[-1]) * self.rows.has_intercept if self.binary else 0.0
             value = coordinates.curvature_of_moves(self.moves, self.mean_moves, shift) / 2
-            value += (x - c.start) @ (c.gradient + c.l2 * (x + c.start) / 2) + c.l1 @ (np.abs(x) - np.abs(c.start))
+            value += (x - c.start) @ (c.gradient + c.l2 * (x + c.start) / 2) + c.l1 @ (
+                np.abs(x) - np.abs(c.start)
+            )
             n_steps, last = 0 if value > last else n_steps, value
             yield value
             for (values, stride), previous in zip(moving, earlier, strict=True):
@@ -108,7 +115,9 @@ class GradientSteps:
                 centred = x - ahead
                 x[:, -1] -= np.einsum("kj,kj->k", self.means, centred)
                 change = model.product(x - ahead)
-                found = inner(x - ahead, change + penalty.l2 * (x - ahead)) / (inner(centred * self.diagonal, centred) or 1)
+                found = inner(x - ahead, change + penalty.l2 * (x - ahead)) / (
+                    inner(centred * self.diagonal, centred) or 1
+                )
                 if not found > 1.3 * stiffness:  # a little beyond the safe step is still a descent
                     break
                 stiffness = 1.2 * found

@@ -9,17 +9,15 @@ from fastlogreg.data.rows import Rows
 from fastlogreg.solvers.newton import first_point, visit
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.stopping import Progress, Result, Status, Stop
-import os
-E=lambda k,d:float(os.environ.get(k,d))
 
 # A round may add as many columns as are in use, or one for every so many rows, or this many.
-ROWS_PER_NEW_COLUMN, LEAST_NEW_COLUMNS = E("RS",10), 50
+ROWS_PER_NEW_COLUMN, LEAST_NEW_COLUMNS = 10, 50
 # Columns that are close to entering come along, up to this share of those that are wanted.
-SPARE_SHARE = E("SP",0.3)
+SPARE_SHARE = 0.3
 # A round is solved to this share of what its entering columns promise.
-ROUGH_SHARE = E("RG",0.01)
+ROUGH_SHARE = 0.01
 # When they promise less than this many allowed gaps, the round is solved in full and proven.
-FINAL_GAPS = E("FG",300)
+FINAL_GAPS = 300
 
 
 def solve_on_working_sets(
@@ -42,7 +40,6 @@ def solve_on_working_sets(
             urge = np.where(used, np.inf, excess_slope(penalty, point.at.gradient) / lengths)
         outside = urge > 0
         outside[chosen] = False
-        if os.environ.get("V"): print(" round",iteration,"ws",len(chosen),"used",used.sum(),"entering",outside.sum(),"passes %.1f"%progress.n_passes, progress.entries[-1],proven and proven.method)
         if proven and (not outside.any() or proven.status is Status.SEPARATED):
             separated = None if proven.separated is None else chosen[proven.separated]
             return replace(proven, coef=point.coef, separated=separated)
@@ -68,7 +65,9 @@ def solve_on_working_sets(
 
 def excess_slope(penalty: Penalty, gradient: np.ndarray) -> np.ndarray:
     """Each feature's largest slope that its bounds do not block, less its L1 penalty."""
-    slope = np.maximum(gradient.max(axis=0) * (penalty.lower < 0), -gradient.min(axis=0) * (penalty.upper > 0))
+    slope = np.maximum(
+        gradient.max(axis=0) * (penalty.lower < 0), -gradient.min(axis=0) * (penalty.upper > 0)
+    )
     return (slope - penalty.l1)[:-1]
 
 
