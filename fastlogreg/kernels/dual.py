@@ -46,7 +46,7 @@ def binary_epoch(
     duals: np.ndarray,
     totals: np.ndarray,
 ) -> None:
-    """`duals` holds each row's logit and probability. `totals` gets the gap met on the way, and the curvature."""
+    """`duals` holds each row's logit and probability. `totals` gets the gap met, and the curvature."""
     lo, hi = block_range(block, n_blocks, len(order))
     lines, final_entry = tables[block], uint64(len(X.columns) - 1)
     table, buckets, last = lines.flat, order[lo:hi], 2 * X.n_features

@@ -40,7 +40,7 @@ class ConjugateSteps:
     def __init__(self, rows: Rows, penalty: Penalty, by_columns: bool, proven: bool) -> None:
         self.exact: HessianSteps | None = None
         self.rows, self.penalty, self.proven = rows, penalty, proven
-        self.method, self.sweeps = ("cd", ColumnSweeps) if by_columns else ("newton", GradientSteps)
+        self.method = "cd" if by_columns else "newton"
         self.bounded = proven and rows.n_outputs * (len(penalty.free_features) + 1) <= HESSIAN_LIMIT
         self.caution = CAUTION if proven and not self.bounded else 1
         self.preconditioner = Preconditioner(rows, penalty)
@@ -175,7 +175,7 @@ class ConjugateSteps:
             self.sweep(model, min(n_sweeps, MAX_WORK), lambda gain: False)
 
     def sweep(self, model: Model, limit: int, enough: Callable[[float], bool]) -> None:
-        sweeps = self.sweeps(model, self.preconditioner)
+        sweeps = (ColumnSweeps if self.method == "cd" else GradientSteps)(model, self.preconditioner)
         steps = sweeps.steps()
         best = next(steps)
         for _, value in zip(range(limit), steps, strict=False):

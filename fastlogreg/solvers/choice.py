@@ -145,7 +145,9 @@ def first_guess(
         ):
             closer = replace(stop, relative_gap=stop.relative_gap / 100)
             return row_space_start(
-                rows, penalty, lambda *reduced: descend(*reduced, None, closer, Progress(rows), "newton").coef
+                rows,
+                penalty,
+                lambda few, ridge: descend(few, ridge, None, closer, Progress(rows), "newton").coef,
             )
     return sample_fit(rows, penalty, solver)
 

@@ -1,4 +1,4 @@
-"""An approximate inverse Hessian: for each class, a block for the heaviest columns and a diagonal for the rest.
+"""An approximate inverse Hessian: per class, a block for the heaviest columns, a diagonal for the rest.
 
 The intercept is eliminated first, which centres every column on its curvature-weighted mean.
 """
@@ -93,7 +93,7 @@ class Preconditioner:
             self.blocks = self.correlations()
         for index, block in enumerate(self.blocks):
             classes = slice(None) if len(self.blocks) == 1 else slice(index, index + 1)
-            kept = np.ones(len(self.heavy), bool) if face is None else face[classes, self.heavy].all(axis=0)
+            kept = np.ones(len(self.heavy), bool) if face is None else face[classes, self.heavy].min(axis=0)
             if kept.any():
                 part = classes, self.heavy[kept]
                 root = np.sqrt(self.diagonal[part])

@@ -1,4 +1,4 @@
-"""A near-optimal start for wide, dense data under an L2 penalty, whose optimum is a combination of the rows."""
+"""A near-optimal start for wide, dense data under an L2 penalty, whose optimum is a blend of the rows."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Fits in which most coefficients stay at zero: solve on a few columns, and let the full gradient add more."""
+"""Fits in which most coefficients stay at zero: solve on a few columns, let the full gradient add more."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -72,7 +72,7 @@ def excess_slope(penalty: Penalty, gradient: np.ndarray) -> np.ndarray:
 
 
 def most_urgent(urge: np.ndarray, n_rows: int) -> np.ndarray:
-    n_used = np.count_nonzero(urge == np.inf)
-    size = (1 + SPARE_SHARE) * np.count_nonzero(urge > 0) + LEAST_NEW_COLUMNS / 2
-    size = int(min(size, n_used + max(n_used, n_rows / ROWS_PER_NEW_COLUMN, LEAST_NEW_COLUMNS), len(urge)))
+    n_used = int(np.count_nonzero(urge == np.inf))
+    wanted = (1 + SPARE_SHARE) * int(np.count_nonzero(urge > 0)) + LEAST_NEW_COLUMNS / 2
+    size = int(min(wanted, n_used + max(n_used, n_rows / ROWS_PER_NEW_COLUMN, LEAST_NEW_COLUMNS), len(urge)))
     return np.sort(np.argpartition(-urge, size - 1)[:size])
