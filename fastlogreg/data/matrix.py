@@ -36,7 +36,7 @@ def aligned_empty(*shape: int) -> np.ndarray:
     """Starts on a cache line, so that no vector load straddles two."""
     size = math.prod(shape)
     memory = np.empty(size + 7)
-    skip = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % 64 // 8
+    skip = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % 64 // 8
     return memory[skip : skip + size].reshape(shape)
 
 

@@ -18,7 +18,8 @@ from typing import Any
 import llvmlite
 import numba
 from numba.core.caching import NullCache
-from numba.core.compiler import CompileResult
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler, CompileResult
 from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
@@ -30,10 +31,31 @@ FLAGS: dict[str, Any] = {
     "no_cfunc_wrapper": True,
     "_nrt": False,
 }
-INLINED = FLAGS | {"forceinline": True, "no_cpython_wrapper": True}
 DIGEST_BYTES = hashlib.sha256().digest_size
 # Kernels of other builds are kept for a week, since another environment may share the folder.
 STALE_SECONDS = 7 * 24 * 3600
+
+
+class PieceLibrary(JITCodeLibrary):
+    """Code that only runs inlined. Optimising it and making machine code of it would double compile times."""
+
+    def _optimize_final_module(self) -> None:
+        self._shared_module = self._final_module.clone()
+        for copies, linkage in (
+            (self._shared_module, "linkonce_odr"),
+            (self._final_module, "available_externally"),
+        ):
+            for function in copies.functions:
+                if not function.is_declaration and function.linkage.name != "internal":
+                    function.linkage = linkage
+
+
+class PieceCompiler(Compiler):
+    def __init__(self, typing: Any, target: Any, library: Any, *args: Any) -> None:
+        super().__init__(typing, target, PieceLibrary(target.codegen(), "piece"), *args)
+
+
+INLINED = FLAGS | {"forceinline": True, "no_cpython_wrapper": True, "pipeline_class": PieceCompiler}
 
 
 def kernel(function: Callable[..., Any], **flags: Any) -> Any:
