@@ -8,7 +8,7 @@ from fastlogreg.data.dense import DenseMatrix
 from fastlogreg.data.matrix import aligned_zeros
 from fastlogreg.data.memory import MemoryRows
 from fastlogreg.data.sparse import SparseMatrix
-from fastlogreg.kernels import passes, sgd
+from fastlogreg.kernels import sgd
 from fastlogreg.kernels.link import SPARE_ROWS
 from fastlogreg.kernels.simd import padded
 from fastlogreg.kernels.threads import WORK_PER_BLOCK
@@ -30,12 +30,8 @@ def recentred(rows: MemoryRows, shift: np.ndarray) -> tuple[MemoryRows, np.ndarr
 
 def row_norms(rows: MemoryRows, scales: np.ndarray) -> np.ndarray:
     """`1 + scales @ x²` for each row."""
-    matrix = rows.matrix
-    scratch, norms = matrix.scratch(1), np.empty(matrix.n_rows, np.float32)
-    unused = np.zeros((scratch[0], matrix.packed_shape(1)[-1]), np.uint64)
-    passes.survey(*scratch, matrix.pack(np.append(scales, 0)[None]), norms, unused)
     rows.meter.entries += rows.n_entries
-    return norms
+    return rows.matrix.norms(scales)[0]
 
 
 class Epoch:

@@ -144,18 +144,28 @@ class Matrix(ABC):
 
     def survey(self, peek: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """Each row's leverage, judged by the rows `peek`, and each column's reach. Refuses bad values."""
-        scales = np.zeros((1, self.n_features + 1))
+        scales = np.zeros(self.n_features)
         if peek is not None:
             with np.errstate(all="ignore"):
                 squares = self.mean_squares(peek)
-                scales[0, :-1] = np.where(squares > 1 / LARGEST_VALUE, 1 / squares, UNSEEN_SCALE)
-        scratch, leverage = self.scratch(1), np.empty(self.n_rows, np.float32)
-        largest = np.zeros((scratch[0], self.packed_shape(1)[-1]), np.uint64)
-        passes.survey(*scratch, self.pack(scales), leverage, largest)
-        reach = np.sqrt(largest.max(axis=0)[: self.n_features + 1].view(np.float64))
-        if not reach.max() <= LARGEST_VALUE:
+                scales = np.where(squares > 1 / LARGEST_VALUE, 1 / squares, UNSEEN_SCALE)
+        leverage, reach = self.norms(scales)
+        if not (reach.max() <= LARGEST_VALUE and leverage.max(initial=1) >= 1):
             self.refuse_bad_values()
         return leverage, reach
+
+    def norms(self, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`1 + scales @ x²` for each row, and each column's reach."""
+        scratch, norms = self.scratch(1), np.empty(self.n_rows, np.float32)
+        shape, axes = self.places()
+        largest, padded = np.zeros((scratch[0], *shape)), np.zeros((1, self.n_features + 1))
+        padded[0, :-1] = scales
+        passes.survey(*scratch, self.pack(padded), norms, largest.reshape(scratch[0], -1))
+        return norms, np.sqrt(largest.max(axis=axes)[: self.n_features + 1])
+
+    def places(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The shape in which a block keeps its largest squares, and the axes to reduce for all blocks."""
+        return (self.n_features + 1,), (0,)
 
     def predict(
         self, coef: np.ndarray, intercept: np.ndarray, offsets: np.ndarray = NO_OFFSETS, kind: int = MARGINS

@@ -62,7 +62,7 @@ def fitted_attributes(problem: Problem, result: Result, progress: Progress) -> d
         "n_features_in_": problem.encoder.n_features_in_ if problem.encoder else problem.rows.n_features,
         "weight_seen_": float(problem.rows.class_totals.sum()),
         "needs_offset_": problem.has_offset,
-        "n_iter_": np.array([len(progress.entries) - 1], np.int32),
+        "n_iter_": np.array([max(len(progress.entries) - 1, result.status is Status.CONVERGED)], np.int32),
         "converged_": result.status is Status.CONVERGED,
         "solver_": result.method,
         "n_passes_": progress.n_passes,

@@ -27,17 +27,19 @@ def add_dense_products(
         for t in range(len(rows)):
             ahead = (rows[min(t + 8, len(rows) - 1)] - rows[t]) * X.stride
             prefetch(X.values, rows[t] * X.stride + ahead + X.n_features - 1)
-            copy_row(batch, t, X.values, rows[t] * X.stride, X.n_features, X.centre, ahead)
+            copy_row(
+                batch, t, X.values, rows[t] * X.stride, X.n_features, X.centre, np.sqrt(weights[t]), ahead
+            )
     else:
+        for t in range(len(rows)):
+            batch[t, X.n_features] = np.sqrt(weights[t])
         for j in range(X.n_features):
             for t in range(len(rows)):
-                batch[t, j] = X.values[uint64(j * X.stride + rows[t])] - X.centre[j]
-    for t in range(len(rows)):
-        root = np.sqrt(weights[t])
-        if not X.by_row:
-            batch[t, X.n_features] = -X.centre[X.n_features]
-        for j in range(batch.shape[1]):
-            batch[t, j] *= root
+                batch[t, j] = (X.values[uint64(j * X.stride + rows[t])] - X.centre[j]) * batch[
+                    t, X.n_features
+                ]
+        for t in range(len(rows)):
+            batch[t, X.n_features] *= -X.centre[X.n_features]
     combine(out, batch.T, batch, len(rows), True)
 
 

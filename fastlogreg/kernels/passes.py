@@ -117,7 +117,7 @@ def survey(
     leverage: np.ndarray,
     largest: np.ndarray,
 ) -> None:
-    """Each row's `1 + scales @ x²`, and the bits of each column's largest square."""
+    """Each row's `1 + scales @ x²`, and the largest squares. A NaN in X leaves NaN in the former."""
     tile, z = tiles[block], work[block, SPARE_ROWS : SPARE_ROWS + 1]
     start, stop = block_range(block, n_blocks, X.n_rows)
     for lo in range(start, stop, z.shape[1]):
@@ -127,7 +127,7 @@ def survey(
         survey_tile(X, lo, m, tile, scales, z, largest[block])
         out = leverage[lo:]
         for t in range(m):
-            out[t] = 1 + z[0, t] if z[0, t] < LARGEST_LEVERAGE else LARGEST_LEVERAGE
+            out[t] = LARGEST_LEVERAGE if z[0, t] > LARGEST_LEVERAGE else 1 + z[0, t]
 
 
 @parallel

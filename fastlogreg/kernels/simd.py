@@ -184,17 +184,17 @@ def dots(typing: Any, out: Any, left: Any, right: Any) -> Any:
 
 @intrinsic
 def copy_row(
-    typing: Any, out: Any, row: Any, source: Any, start: Any, count: Any, centre: Any, ahead: Any
+    typing: Any, out: Any, row: Any, source: Any, start: Any, count: Any, centre: Any, scale: Any, ahead: Any
 ) -> Any:
-    """`out[row] = source[start : start + count] - centre`, with zeros after `count`, from any real dtype.
+    """`out[row] = (source[start : start + count] - centre) * scale`, reading zeros after `count`.
 
-    Fills the whole vector in which `count` falls, and prefetches `source` at a distance of `ahead`.
+    Fills the whole vector in which `count` falls. `source` has any real dtype, and is prefetched `ahead`.
     """
     dtype = source.dtype
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         e = Emitter(context, builder, signature, values)
-        out, row, source, start, count, centre, ahead = e.args
+        out, row, source, start, count, centre, scale, ahead = e.args
 
         def put(j: Any, read: Callable[[Any], Any]) -> None:
             pointer = e.at(source, builder.add(start, j))
@@ -204,7 +204,8 @@ def copy_row(
                 vector = (builder.sitofp if dtype.signed else builder.uitofp)(vector, VECTOR)
             elif dtype != types.float64:
                 vector = builder.fpext(vector, VECTOR)
-            e.store(builder.fsub(vector, e.load(e.at(centre, j))), e.at(out, row, j))
+            centred = builder.fsub(vector, e.load(e.at(centre, j)))
+            e.store(builder.fmul(centred, e.spread(scale)), e.at(out, row, j))
 
         rest = builder.urem(count, INDEX(LANES))
 
@@ -220,7 +221,7 @@ def copy_row(
         put(builder.sub(count, rest), read_rest)
 
     index = types.int64
-    return types.void(out, index, source, index, index, centre, index), generate
+    return types.void(out, index, source, index, index, centre, types.float64, index), generate
 
 
 @intrinsic

@@ -13,7 +13,6 @@ from numba.extending import overload
 
 from fastlogreg.kernels.jit import INLINED, inlined
 from fastlogreg.kernels.simd import combine, copy_row, dots, prefetch
-from fastlogreg.kernels.special import bits
 
 
 class Dense(NamedTuple):
@@ -74,7 +73,7 @@ def load_dense(X: Dense, lo: int, m: int, tile: np.ndarray) -> None:
     if X.by_row:
         ahead = len(tile) * X.stride
         for t in range(m):
-            copy_row(tile, t, X.values, (lo + t) * X.stride, X.n_features, X.centre, ahead)
+            copy_row(tile, t, X.values, (lo + t) * X.stride, X.n_features, X.centre, 1.0, ahead)
         for t in range(m, len(tile)):
             for j in range(tile.shape[1]):
                 tile[t, j] = 0.0
@@ -148,18 +147,13 @@ def dense_sums(
 ) -> None:
     """`out += z @ X`, or `z @ X²`, which leaves the tile squared."""
     if square:
-        square_tile(tile)
+        flat = tile.flat
+        for index in range(tile.size):
+            flat[index] *= flat[index]
     if X.by_row:
         combine(out, z, tile, m, False)
     else:
         dots(out, z, tile)
-
-
-@inlined
-def square_tile(tile: np.ndarray) -> None:
-    flat = tile.flat
-    for index in range(tile.size):
-        flat[index] *= flat[index]
 
 
 def sparse_sums(
@@ -194,29 +188,23 @@ def sparse_sums(
 def survey_dense(
     X: Dense, lo: int, m: int, tile: np.ndarray, scales: np.ndarray, z: np.ndarray, largest: np.ndarray
 ) -> None:
-    """`z += scales @ X²`, and each column's largest square as its bits, which order NaN above infinity."""
-    square_tile(tile)
+    """`z += scales @ X²`. `largest` has the tile's shape, and keeps the largest square seen at each place."""
+    flat = tile.flat
+    for index in range(tile.size):
+        flat[index] = square = flat[index] * flat[index]
+        largest[index] = square if square > largest[index] else largest[index]
     add_margins(X, lo, m, tile, scales, z)
-    for a in range(tile.shape[0]):
-        if X.by_row:
-            for j in range(tile.shape[1]):
-                largest[j] = max(largest[j], uint64(bits(tile[a, j])))
-        else:
-            top = largest[a]
-            for t in range(tile.shape[1]):
-                top = max(top, uint64(bits(tile[a, t])))
-            largest[a] = top
 
 
 def survey_sparse(
     X: Sparse, lo: int, m: int, tile: np.ndarray, scales: np.ndarray, z: np.ndarray, largest: np.ndarray
 ) -> None:
-    largest[X.n_features] = bits(X.one)
+    largest[X.n_features] = X.one
     for t in range(m):
         for entry in range(X.starts[lo + t], X.starts[lo + t + 1]):
             j, square = X.columns[entry], value_at(X.values, entry) ** 2
             z[0, t] += scales[j] * square
-            largest[j] = max(largest[j], uint64(bits(square)))
+            largest[j] = max(largest[j], square)
 
 
 load_tile = by_storage(load_dense, load_sparse)

@@ -118,7 +118,8 @@ class ConjugateSteps:
 
         def enough(gain: float) -> bool:
             gains.append(max(gain, 0))
-            total, recent = sum(gains), gain if self.method == "cd" else max(gains[-2:])
+            # One small gain may be a lull, unless it comes from a sweep or straight after a large first one.
+            total, recent = sum(gains), gain if self.method == "cd" or len(gains) == 2 else max(gains[-2:])
             forcing = np.clip(np.sqrt(total / model.point.objective), TIGHTEST_FORCING, LOOSEST_FORCING)
             return (
                 recent <= max(forcing * total, allowed_gap / self.caution / 10) or model.work > self.max_work

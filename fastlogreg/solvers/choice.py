@@ -14,14 +14,25 @@ from fastlogreg.solvers.newton import Stepper, minimise, null_model
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.row_space import row_space_start
 from fastlogreg.solvers.sgd import StochasticSteps
-from fastlogreg.solvers.stopping import HESSIAN_LIMIT, ROUND_OFF, STANDARD_ERROR_GAP, Progress, Result, Stop
+from fastlogreg.solvers.small import small_fit
+from fastlogreg.solvers.stopping import (
+    HESSIAN_LIMIT,
+    ROUND_OFF,
+    STANDARD_ERROR_GAP,
+    Progress,
+    Result,
+    Status,
+    Stop,
+)
 from fastlogreg.solvers.working_set import solve_on_working_sets
 
 # Problems whose exact Hessian costs less than this are solved to round-off.
 TEXTBOOK_COST = 3e7
+# Below this cost and width, Python's share of a step is the larger.
+SMALL_COST, SMALL_FEATURES = 4e6, 64
 # A Hessian is used up to this many coefficients, and beyond if it costs no more than this many passes.
 # Conjugate gradients need more passes under L1 or bounds, so there a Hessian pays for longer.
-FEW_COEFFICIENTS, HESSIAN_PASSES = 300, 3
+FEW_COEFFICIENTS, HESSIAN_PASSES = 500, 3
 NONSMOOTH_FEW_COEFFICIENTS, NONSMOOTH_HESSIAN_PASSES = 600, 30
 # A fit starts from that of a sample this many times smaller, if that has enough rows for each coefficient.
 SAMPLE_RATIO, SAMPLE_ROWS_PER_COEFFICIENT, SMALLEST_SAMPLE = 12, 12, 2000
@@ -62,6 +73,12 @@ def descend(
     progress: Progress,
     solver: str | Schedule,
 ) -> Result:
+    if isinstance(rows, MemoryRows) and solver in ("auto", "newton") and is_small(rows, penalty):
+        start, n_before = null_model(rows, penalty) if start is None else start, len(progress.entries)
+        start, solved = small_fit(rows, penalty, start, Stop(ROUND_OFF, stop.max_iter), progress)
+        if solved:
+            return Result(start, Status.CONVERGED, "newton")
+        stop = replace(stop, max_iter=stop.max_iter + n_before - len(progress.entries))
     with_hessian = suits_hessian(rows, penalty)
     if stop.proven and rows.n_coefficients <= HESSIAN_LIMIT:
         if with_hessian and rows.n_terms * rows.costs[1] <= TEXTBOOK_COST and isinstance(solver, str):
@@ -80,6 +97,11 @@ def descend(
         start = first_guess(rows, penalty, stop, solver, with_hessian)
     result = minimise(rows, penalty, start, stop, progress, stepper)
     return replace(result, coef=penalty.balance(result.coef))
+
+
+def is_small(rows: Rows, penalty: Penalty) -> bool:
+    small = rows.n_rows * rows.costs[1] <= SMALL_COST and rows.n_features <= SMALL_FEATURES
+    return small and rows.n_outputs == 1 and rows.order == "C" and penalty.is_smooth
 
 
 def is_tall(rows: Rows) -> bool:

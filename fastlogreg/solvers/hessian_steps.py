@@ -16,17 +16,23 @@ from fastlogreg.solvers.quadratic import cholesky, coordinate_step, solve_factor
 TERMS_PER_COEFFICIENT = 30
 # Beyond that, a Hessian may cost this share of a pass; and any Hessian this cheap is exact.
 PASS_SHARE = 0.3
+LOT_COST = 20
 NEGLIGIBLE_COST = 3e7
-# The Hessian is drawn afresh when a step leaves more than this share of the gap.
+# The Hessian is drawn afresh when a step leaves more than this share of the gap, or than a fresh one would.
 POOR_PROGRESS = 0.01
 # A lower bound is drawn this much larger than should just prove the gap.
 BOUND_MARGIN = 3
 
 
+def fixed_cost(rows: Rows) -> float:
+    """Of drawing lots for every term of a Hessian, and of factoring it."""
+    return LOT_COST * rows.n_terms + rows.n_coefficients**3 / 6
+
+
 def hessian_passes(rows: Rows) -> float:
     """What it costs to draw and factor a Hessian, in passes."""
     size, (pass_cost, term_cost) = rows.n_coefficients, rows.costs
-    return (size**3 / 6 + min(rows.n_terms, TERMS_PER_COEFFICIENT * size) * term_cost) / pass_cost
+    return (fixed_cost(rows) + min(rows.n_terms, TERMS_PER_COEFFICIENT * size) * term_cost) / pass_cost
 
 
 class HessianSteps:
@@ -36,7 +42,7 @@ class HessianSteps:
         self.method = "cd" if self.by_coordinates else "newton"
         self.with_matrix = not rows.in_memory
         pass_cost, term_cost = rows.costs
-        affordable = max(PASS_SHARE * pass_cost, NEGLIGIBLE_COST) / term_cost
+        affordable = max(PASS_SHARE * pass_cost, fixed_cost(rows), NEGLIGIBLE_COST) / term_cost
         self.n_terms = max(TERMS_PER_COEFFICIENT * rows.n_coefficients, affordable)
         self.terms_per_pass = pass_cost / term_cost
         if self.with_matrix or self.n_terms > rows.n_terms / 2:
@@ -55,7 +61,8 @@ class HessianSteps:
         )
         if self.last and not stale:
             step, gap = self.step(self.matrix, slope, point)
-            stale = gap > max(POOR_PROGRESS * self.last[2], allowed_gap * self.n_terms / self.rows.n_terms)
+            poor = max(POOR_PROGRESS, min(0.1, 5 * self.rows.n_coefficients / self.n_terms))
+            stale = gap > max(poor * self.last[2], allowed_gap * self.n_terms / self.rows.n_terms)
             if stale and gap < self.rows.n_coefficients and gap > self.last[2] / 8:
                 self.n_terms *= 2  # so close to the optimum, it is the sample that is poor
         if stale:

@@ -35,7 +35,7 @@ class Preconditioner:
         self.point = point
         self.means, self.diagonal = firsts, seconds = point.at.curvature.moments()
         self.totals = np.maximum(seconds[:, -1:], LEAST_CURVATURE)
-        if self.n_uses > BLOCK_PASSES / 2:
+        if self.n_uses > BLOCK_PASSES:
             self.discard_blocks()
         if self.blocks is None:
             self.heavy, self.shared = heavy_columns(self.rows, firsts, seconds)
