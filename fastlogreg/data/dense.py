@@ -66,9 +66,6 @@ class DenseMatrix(Matrix):
         rows = padded(max(1, min(wanted, LARGE_TILE // self.width, MOST_TILE_ROWS, self.n_rows)))
         return rows, (rows, self.width) if self.storage.by_row else (self.width, rows)
 
-    def places(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        return self.scratch(1)[2].shape[1:], (0, 1 if self.storage.by_row else 2)
-
     def packed_shape(self, n_outputs: int) -> tuple[int, ...]:
         return n_outputs, self.width
 

@@ -157,15 +157,13 @@ class Matrix(ABC):
     def norms(self, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`1 + scales @ x²` for each row, and each column's reach."""
         scratch, norms = self.scratch(1), np.empty(self.n_rows, np.float32)
-        shape, axes = self.places()
-        largest, padded = np.zeros((scratch[0], *shape)), np.zeros((1, self.n_features + 1))
+        largest, padded = (
+            np.zeros((scratch[0], 2, self.packed_shape(1)[-1])),
+            np.zeros((1, self.n_features + 1)),
+        )
         padded[0, :-1] = scales
-        passes.survey(*scratch, self.pack(padded), norms, largest.reshape(scratch[0], -1))
-        return norms, np.sqrt(largest.max(axis=axes)[: self.n_features + 1])
-
-    def places(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The shape in which a block keeps its largest squares, and the axes to reduce for all blocks."""
-        return (self.n_features + 1,), (0,)
+        passes.survey(*scratch, self.pack(padded), norms, largest)
+        return norms, np.sqrt(largest[:, 0, : self.n_features + 1].max(axis=0))
 
     def predict(
         self, coef: np.ndarray, intercept: np.ndarray, offsets: np.ndarray = NO_OFFSETS, kind: int = MARGINS

@@ -117,7 +117,7 @@ def survey(
     leverage: np.ndarray,
     largest: np.ndarray,
 ) -> None:
-    """Each row's `1 + scales @ x²`, and the largest squares. A NaN in X leaves NaN in the former."""
+    """Each row's `1 + scales @ x²`, NaN if x holds one; and in `largest[block, 0]` a bound on squares."""
     tile, z = tiles[block], work[block, SPARE_ROWS : SPARE_ROWS + 1]
     start, stop = block_range(block, n_blocks, X.n_rows)
     for lo in range(start, stop, z.shape[1]):

@@ -1,4 +1,4 @@
-"""Plain Newton steps on a small, dense, binary problem, where Python would take longer than the arithmetic."""
+"""Plain Newton steps on a small, dense, binary problem, where Python would cost more than the arithmetic."""
 
 import numpy as np
 

@@ -188,23 +188,27 @@ def sparse_sums(
 def survey_dense(
     X: Dense, lo: int, m: int, tile: np.ndarray, scales: np.ndarray, z: np.ndarray, largest: np.ndarray
 ) -> None:
-    """`z += scales @ X²`. `largest` has the tile's shape, and keeps the largest square seen at each place."""
-    flat = tile.flat
-    for index in range(tile.size):
-        flat[index] = square = flat[index] * flat[index]
-        largest[index] = square if square > largest[index] else largest[index]
+    """`z += scales @ X²`, from zero. A column's sum over the tile bounds its squares, and is quicker to find."""
+    sums = largest[1:]
+    for t in range(m):
+        z[0, t] = 1.0
+    add_sums(X, lo, m, tile, z, sums, True)
+    for j in range(largest.shape[1]):
+        largest[0, j], sums[0, j] = sums[0, j] if sums[0, j] > largest[0, j] else largest[0, j], 0.0
+    for t in range(m):
+        z[0, t] = 0.0
     add_margins(X, lo, m, tile, scales, z)
 
 
 def survey_sparse(
     X: Sparse, lo: int, m: int, tile: np.ndarray, scales: np.ndarray, z: np.ndarray, largest: np.ndarray
 ) -> None:
-    largest[X.n_features] = X.one
+    largest[0, X.n_features] = X.one
     for t in range(m):
         for entry in range(X.starts[lo + t], X.starts[lo + t + 1]):
             j, square = X.columns[entry], value_at(X.values, entry) ** 2
             z[0, t] += scales[j] * square
-            largest[j] = max(largest[j], square)
+            largest[0, j] = max(largest[0, j], square)
 
 
 load_tile = by_storage(load_dense, load_sparse)

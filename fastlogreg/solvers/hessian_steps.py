@@ -15,7 +15,7 @@ from fastlogreg.solvers.quadratic import cholesky, coordinate_step, solve_factor
 # A sample errs by about √(coefficients / terms), so this many give a step that is right to a fifth.
 TERMS_PER_COEFFICIENT = 30
 # Beyond that, a Hessian may cost this share of a pass; and any Hessian this cheap is exact.
-PASS_SHARE = 0.3
+PASS_SHARE = 0.15
 LOT_COST = 20
 NEGLIGIBLE_COST = 3e7
 # The Hessian is drawn afresh when a step leaves more than this share of the gap, or than a fresh one would.

@@ -18,7 +18,7 @@ BLOCK_ENTRIES = 2**23
 # A sample makes a block look more nearly singular than it is, so its diagonal is raised by this share.
 BLOCK_DAMPING = 1e-4
 # A sparse column is worth a place in a block if this share of the rows have it.
-HEAVY_SHARE = 0.02
+HEAVY_SHARE = 0.3
 STREAM_SAMPLE = 100_000
 
 
