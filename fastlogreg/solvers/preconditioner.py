@@ -39,7 +39,7 @@ class Preconditioner:
             self.discard_blocks()
         if self.blocks is None:
             self.heavy, self.shared = heavy_columns(self.rows, firsts, seconds)
-        self.means /= self.totals
+        self.means *= self.rows.has_intercept / self.totals  # without an intercept nothing is centred
         self.means[:, -1] = 0
         explained = np.square(self.means)
         explained *= self.totals * (
