@@ -1,0 +1,121 @@
+"""Data that make a fit look finished when it is not, at sizes where no exact Hessian is at hand."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+from fastlogreg.data.memory import MemoryCurvature
+from tests.exact import Objective
+from tests.promise import draw_labels, optimal_fit, quiet_fit
+from tests.reference import make_data
+
+penalties = pytest.mark.parametrize("l1_ratio", [0, 1])
+
+
+@pytest.fixture
+def tall(monkeypatch):
+    """Data for a fit that must sample its Hessian."""
+    matrix, sampled = MemoryCurvature.matrix, []
+
+    def spy(self, n_terms=np.inf, lower_bound=False):
+        sampled.append(self.rows.n_rows > 100_000 and n_terms < self.rows.n_terms)
+        return matrix(self, n_terms, lower_bound)
+
+    monkeypatch.setattr(MemoryCurvature, "matrix", spy)
+    yield make_data(150_000, 8)[0]
+    assert any(sampled)
+
+
+@pytest.fixture
+def wide():
+    """Data for a fit with too many coefficients for a Hessian."""
+    return sp.random_array((3000, 4200), density=0.003, format="csr", rng=np.random.default_rng(0))
+
+
+def beside(sparse, *columns):
+    return sp.hstack([np.column_stack(columns), sparse], format="csr")
+
+
+def standard_errors_off(model, X, y):
+    reference = Objective(model, X, y)
+    found = reference.coef_of(model)
+    best = reference.polish(found)
+    curvature = np.exp(reference.log_probabilities(best).sum(axis=0))
+    covariance = np.linalg.inv(reference.A.T * curvature @ reference.A + np.diag(reference.l2))
+    return np.abs((found - best)[0] / np.sqrt(covariance.diagonal())).max()
+
+
+@pytest.mark.parametrize("C", [1, np.inf])
+def test_columns_that_differ_in_a_few_rows(tall, C):
+    tall[:, 1] = tall[:, 0]
+    tall[77::5000, 1] += np.resize([1, -1], 30)
+    y = draw_labels(2 * (tall[:, 1] - tall[:, 0]) + tall[:, 2] - tall[:, 0] / 2)
+    assert standard_errors_off(optimal_fit(tall, y, C=C), tall, y) <= 0.05
+
+
+def test_a_rare_flag_in_rows_sorted_by_class(tall):
+    tall[:, 0] = np.arange(len(tall)) % 12_000 == 5
+    y = draw_labels(4 * tall[:, 0] + tall[:, 1] - 3)
+    X, y = tall[np.argsort(y)], np.sort(y)
+    assert standard_errors_off(optimal_fit(X, y, C=100), X, y) <= 0.05
+
+
+@penalties
+@pytest.mark.parametrize("sentinel", [999_999_999, 1e30])
+def test_one_cell_with_all_of_its_columns_curvature(tall, l1_ratio, sentinel):
+    y = draw_labels(tall[:, 0] + tall[:, 1])
+    tall[np.flatnonzero(y)[1234], 0] = sentinel
+    assert optimal_fit(tall, y, l1_ratio=l1_ratio).coef_[0, 0] == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_large_and_nearly_equal_columns(tall, dtype):
+    y = draw_labels(tall[:, 1] + tall[:, 2])
+    tall[:, 0] *= 1e4
+    tall[:, 1] += tall[:, 0]
+    assert optimal_fit(tall.astype(dtype), y, C=1e4).coef_[0, 1] == pytest.approx(1, abs=0.05)
+
+
+def test_a_few_rows_with_most_of_the_weight(tall):
+    weights = np.random.default_rng(2).pareto(0.8, len(tall))
+    optimal_fit(tall, draw_labels(tall[:, 0]), weights)
+
+
+@penalties
+def test_a_sentinel_without_a_hessian(wide, l1_ratio):
+    column = np.random.default_rng(3).standard_normal(3000)
+    y = draw_labels(2 * column)
+    column[y.argmax()] = 999_999_999
+    assert optimal_fit(beside(wide, column), y, l1_ratio=l1_ratio).coef_[0, 0] > 1.5
+
+
+@penalties
+def test_nearly_equal_columns_without_a_hessian(wide, l1_ratio):
+    common, difference = np.random.default_rng(3).standard_normal((2, 3000))
+    X = beside(wide, 1e4 * common, 1e4 * common + difference)
+    assert optimal_fit(X, draw_labels(2 * difference), l1_ratio=l1_ratio).coef_[0, 1] > 1.5
+
+
+@pytest.mark.parametrize("C", [1e-3, 1, 1e4])
+def test_the_gap_allows_for_a_free_intercept(wide, C):
+    y = draw_labels(wide @ np.random.default_rng(3).standard_normal(4200) - 4)
+    model = quiet_fit(wide, y, C=C)
+    reference = Objective(model, wide, y)
+    found = reference.coef_of(model)
+    assert reference.value(found) <= (1 + 1e-6) * reference.lower_bound(reference.polish(found))
+
+
+def test_no_penalty_and_no_hessian():
+    """Each level has its own coefficient, so the optimum predicts each level's share of successes."""
+    rng = np.random.default_rng(0)
+    levels = np.r_[np.arange(4200), np.arange(4200), rng.zipf(1.3, 30_000) % 4200]
+    y = np.r_[
+        np.zeros(4200, int), np.ones(4200, int), draw_labels(2 * rng.standard_normal(4200)[levels[8400:]])
+    ]
+    X = sp.diags_array(10 ** rng.uniform(-3, 3, 4200), format="csr")[levels]
+    shares = (np.bincount(levels, y) / np.bincount(levels))[levels]
+    model = quiet_fit(X, y, C=np.inf)
+    reference = Objective(model, X, y)
+    assert reference.value(reference.coef_of(model)) == pytest.approx(
+        -np.log(np.where(y, shares, 1 - shares)).sum()
+    )
