@@ -188,7 +188,7 @@ def sparse_sums(
 def survey_dense(
     X: Dense, lo: int, m: int, tile: np.ndarray, scales: np.ndarray, z: np.ndarray, largest: np.ndarray
 ) -> None:
-    """`z += scales @ X²`, from zero. A column's sum over the tile bounds its squares, and is quicker to find."""
+    """`z += scales @ X²`, from zero. A column's sum over the tile is a quick bound on its squares."""
     sums = largest[1:]
     for t in range(m):
         z[0, t] = 1.0

@@ -20,6 +20,8 @@ from fastlogreg.solvers.sweeps import ColumnSweeps, GradientSteps
 MAX_WORK = 2000
 # A Hessian takes over once the steps have cost this many of them, and this many passes.
 PATIENCE, LEAST_WORK = 10, 100
+# Under L1 most of the work is the proof, for which one or two Hessians are enough.
+NONSMOOTH_PATIENCE = 1
 # A step is good enough when an iteration adds less than a share of its decrease that lies between these.
 LOOSEST_FORCING, TIGHTEST_FORCING = 0.1, 1e-3
 # With too many free coefficients for a bound, the gap is taken to be this many times the step's decrease.
@@ -46,7 +48,8 @@ class ConjugateSteps:
         self.preconditioner = Preconditioner(rows, penalty)
         self.work, self.max_work = 0.0, float(MAX_WORK)
         if rows.n_coefficients <= HESSIAN_LIMIT:
-            self.max_work = min(MAX_WORK, max(LEAST_WORK, PATIENCE * hessian_passes(rows)))
+            patience = PATIENCE if penalty.is_smooth else NONSMOOTH_PATIENCE
+            self.max_work = min(MAX_WORK, max(LEAST_WORK, patience * hessian_passes(rows)))
         self.radius, self.last = FIRST_RADIUS, (np.inf, 0.0)  # the last objective, and the decrease foreseen
 
     def retry(self) -> bool:
@@ -173,7 +176,7 @@ class ConjugateSteps:
             if finished(model.x, model.slope):
                 return
             n_sweeps = FIRST_SWEEPS if settled else 3 * n_sweeps
-            self.sweep(model, min(n_sweeps, MAX_WORK), lambda gain: False)
+            self.sweep(model, min(n_sweeps, int(self.max_work - model.work) + 1), lambda gain: False)
 
     def sweep(self, model: Model, limit: int, enough: Callable[[float], bool]) -> None:
         sweeps = (ColumnSweeps if self.method == "cd" else GradientSteps)(model, self.preconditioner)

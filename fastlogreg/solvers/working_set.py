@@ -13,7 +13,7 @@ from fastlogreg.solvers.stopping import Progress, Result, Status, Stop
 # A round may add as many columns as are in use, or one for every so many rows, or this many.
 ROWS_PER_NEW_COLUMN, LEAST_NEW_COLUMNS = 10, 50
 # Columns that are close to entering come along, up to this share of those that are wanted.
-SPARE_SHARE = 0.3
+SPARE_SHARE = 0.2
 # A round is solved to this share of what its entering columns promise.
 ROUGH_SHARE = 0.01
 # When they promise less than this many allowed gaps, the round is solved in full and proven.
