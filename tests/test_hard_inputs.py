@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
+from scipy.optimize import minimize
 
 from fastlogreg import LogisticRegression
 from fastlogreg.compat import ConvergenceWarning
@@ -97,6 +98,35 @@ def test_a_sentinel_in_one_cell(store, sentinel, side):
     # On the right side its row costs nothing. On the wrong side it holds the coefficient at zero.
     least = optimum(X[1:] if side == "right" else X[1:, :3], y[1:])
     assert reached(quiet_fit(store(X), y), X, y) == pytest.approx(least)
+
+
+def with_sentinel_in_softmax(sentinel, label):
+    """Data whose first row blocks a move, and the least objective of the others under that constraint."""
+    X, y = make_data(500, 4, 3, seed=3)
+    X[0, 0], y[0] = sentinel, label
+    found = minimize(
+        lambda v: objective(X[1:], y[1:], v[:12].reshape(3, 4), v[12:]) / 500,
+        np.zeros(15),
+        method="SLSQP",
+        tol=1e-14,
+        constraints={"type": "ineq", "fun": lambda v: v[4 * label] - np.delete(v[:12:4], label)},
+    )
+    return X, y, 500 * found.fun
+
+
+@pytest.mark.parametrize("label", range(3))
+def test_a_sentinel_among_several_classes(label):
+    X, y, least = with_sentinel_in_softmax(999_999_999, label)
+    assert reached(quiet_fit(X, y, max_iter=40), X, y) == pytest.approx(least)
+
+
+@pytest.mark.filterwarnings("ignore:The fit failed to converge")
+@pytest.mark.parametrize("label", range(3))
+@pytest.mark.parametrize("sentinel", [1e20, 1e25, 1e30, 1e35])
+def test_a_sentinel_beyond_the_precision_of_softmax_never_passes_for_an_optimum(sentinel, label):
+    X, y, least = with_sentinel_in_softmax(sentinel, label)
+    model = LogisticRegression().fit(X, y)
+    assert not model.converged_ or reached(model, X, y) == pytest.approx(least)
 
 
 @storages

@@ -19,6 +19,10 @@ MAX_BACKTRACKS = 45
 # On an exponential tail a Newton step leaves 1/e of the slope; a quadratic leaves none.
 TAIL_SLOPE = 0.3
 LONGEST_STEP = 64
+# A shortened step that leaves this share of the slope has stopped short of whatever blocked it.
+UNBENT_SLOPE = 0.9
+# Only columns with values this large are worth a pass to see whether round-off has swamped their curvature.
+EXTREME_REACH = 1e9
 
 
 class Point(NamedTuple):
@@ -32,6 +36,18 @@ class Proposal(NamedTuple):
     gap: float = np.inf  # bounds the distance from the optimal objective, provided that `step` is a safe move
     exact: bool = False  # if so, the gap still holds after the step
     safe: bool = False  # whether the move is already known to be safe
+
+
+class Tangent(NamedTuple):
+    """To the objective, at some length along a step."""
+
+    length: float
+    objective: float
+    slope: float
+
+    def meets(self, other: "Tangent") -> float:
+        height = other.objective - self.objective - other.slope * (other.length - self.length)
+        return self.length + height / (self.slope - other.slope) if other.slope > self.slope else np.inf
 
 
 class Stepper(Protocol):
@@ -94,6 +110,8 @@ def minimise(
             if len(separated):
                 return Result(point.coef, Status.SEPARATED, stepper.method, separated)
         if gap <= allowed_gap and (safe or is_safe(rows, point, step)):
+            if is_swamped(rows, penalty, point):
+                return Result(point.coef, Status.STALLED, stepper.method)
             return Result(
                 penalty.clip(point.coef + step) if exact else point.coef, Status.CONVERGED, stepper.method
             )
@@ -117,6 +135,15 @@ def is_safe(rows: Rows, point: Point, step: np.ndarray) -> bool:
     return not spread.any() or point.at.curvature.largest_move(step) <= SAFE_MOVE
 
 
+def is_swamped(rows: Rows, penalty: Penalty, point: Point) -> bool:
+    """A huge cell can tie two classes so stiffly that their joint move against a third is rounded away."""
+    if rows.n_outputs == 1 or not point.at.saturated or rows.reach.max() < EXTREME_REACH:
+        return False
+    diagonal = (point.at.curvature.moments()[1] + penalty.l2)[rows.class_totals > 0]
+    swamped = diagonal.min(axis=0) < ROUND_OFF * diagonal.max(axis=0)
+    return bool(swamped[rows.reach >= EXTREME_REACH].any())
+
+
 def line_search(
     visit: Callable[[np.ndarray], Point], penalty: Penalty, start: Point, step: np.ndarray
 ) -> Point | None:
@@ -133,14 +160,18 @@ def line_search(
     if not promised < noise or not step.any():
         return None
 
+    def go(length: float) -> tuple[Point, bool]:
+        point = visit(penalty.clip(start.coef + length * step))
+        return point, point.objective - start.objective <= SUFFICIENT_DECREASE * length * promised + noise
+
     length = 1.0
     for attempt in range(MAX_BACKTRACKS):
-        point = visit(penalty.clip(start.coef + length * step))
-        rise = point.objective - start.objective
-        if rise <= SUFFICIENT_DECREASE * length * promised + noise:
+        point, good = go(length)
+        if good:
             break
+        far = Tangent(length, point.objective, slope_at(point))
         # The cuts deepen, since a step from rows without curvature can be too long by any factor.
-        parabola = -promised * length / (2 * (rise - promised * length))
+        parabola = -promised * length / (2 * (point.objective - start.objective - promised * length))
         length *= (min(parabola, 0.5) if parabola > 0.3 else 0.3) ** (1 + attempt // 3)
     else:
         return None
@@ -149,7 +180,21 @@ def line_search(
         while length < LONGEST_STEP and slope_at(point) < TAIL_SLOPE * promised * (length == 1):
             length *= 2
             further = visit(penalty.clip(start.coef + length * step))
-            if not further.objective <= point.objective + noise:
+            # Where round-off hides the objective's change, the slope still shows an overshoot.
+            if not further.objective <= point.objective + (noise if slope_at(further) <= 0 else -noise):
                 break
             point = further
+        return point
+
+    # A row with a huge value is a wall that has no curvature until it is touched, so go right up to it.
+    near = Tangent(length, point.objective, slope_at(point))
+    for _ in range(MAX_BACKTRACKS):
+        if near.slope > UNBENT_SLOPE * promised or not near.length < (length := near.meets(far)) < far.length:
+            break
+        trial, good = go(length)
+        tangent = Tangent(length, trial.objective, slope_at(trial))
+        if good and trial.objective <= point.objective + noise:
+            point, near = trial, tangent
+        else:
+            far = tangent
     return point
