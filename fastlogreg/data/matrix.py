@@ -105,6 +105,10 @@ class Matrix(ABC):
     def refuse_bad_values(self) -> None:
         """Raise a ValueError that locates a value that is not finite or is too large, if there is one."""
 
+    def used_columns(self) -> np.ndarray:
+        """Those with any stored entry."""
+        return np.arange(self.n_features)
+
     def block_count(self, n_outputs: int) -> int:
         # Each block has sums of its own to clear and add up, which must not outweigh its share of the rows.
         affordable = max(1, self.n_entries // (2 * self.n_features + 1))

@@ -71,6 +71,10 @@ class Rows(ABC):
     in_memory: bool  # if not, a pass is so dear that it should bring the exact Hessian along
 
     @property
+    def is_sparse(self) -> bool:
+        return self.order == "F"
+
+    @property
     def n_outputs(self) -> int:
         return 1 if len(self.class_totals) == 2 else len(self.class_totals)
 

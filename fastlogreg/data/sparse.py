@@ -136,6 +136,11 @@ class SparseMatrix(Matrix):
             self.from_scipy(shifted, self.n_jobs, self.has_intercept).storage, self.n_jobs, centre
         )
 
+    def used_columns(self) -> np.ndarray:
+        counts = np.zeros((1, self.n_features), np.uint64)
+        selection.count_columns(1, self.storage, counts)
+        return np.flatnonzero(counts)
+
     def transposed(self) -> Self:
         counts = np.zeros((self.block_count(1), self.n_features), np.uint64)
         selection.count_columns(len(counts), self.storage, counts)

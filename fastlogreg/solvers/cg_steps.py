@@ -66,6 +66,13 @@ class ConjugateSteps:
     def propose(self, point: Point, allowed_gap: float) -> Proposal:
         if self.exact:
             return self.exact.propose(point, allowed_gap)
+        if (
+            self.bounded
+            and penalty_gap(self.penalty, point.coef, point.at.gradient, point.objective) <= allowed_gap
+        ):
+            proposal = prove(Model(self.penalty, point), self.penalty)
+            if proposal.gap <= allowed_gap:
+                return proposal
         self.preconditioner.refresh(point)
         model = Model(self.penalty if self.penalty.is_smooth else self.trust_region(point), point)
         decrease = self.improve(model, allowed_gap)
@@ -112,8 +119,7 @@ class ConjugateSteps:
         )
 
     def could_be_last(self, model: Model, allowed_gap: float) -> bool:
-        largest_move = model.point.at.curvature.largest_move(model.x - model.point.coef)
-        return loss_gap(model, largest_move) <= allowed_gap / 10
+        return loss_gap(model, model.x - model.point.coef) <= allowed_gap / 10
 
     def improve(self, model: Model, allowed_gap: float) -> float:
         """Minimise the model as closely as it is worth trusting. Returns its decrease."""
@@ -129,7 +135,7 @@ class ConjugateSteps:
             )
 
         # Dense columns are correlated, and need the preconditioner's blocks from the start.
-        if self.method == "cd" or (not self.penalty.is_smooth and self.rows.order == "F"):
+        if self.method == "cd" or (not self.penalty.is_smooth and self.rows.is_sparse):
             self.sweep(model, int(self.max_work), enough)
             return sum(gains)
         n_sweeps = 0 if self.penalty.is_smooth else FIRST_SWEEPS

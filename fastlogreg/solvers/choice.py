@@ -24,7 +24,7 @@ from fastlogreg.solvers.stopping import (
     Status,
     Stop,
 )
-from fastlogreg.solvers.working_set import solve_on_working_sets
+from fastlogreg.solvers.working_set import solve_on_working_sets, widened
 
 # Problems whose exact Hessian costs less than this are solved to round-off.
 TEXTBOOK_COST = 3e7
@@ -40,9 +40,8 @@ SAMPLE_ITERATIONS = 25
 WORKING_SET_FEATURES = 200
 # A column visits rows at random, which is quick while they fit in the cache. Gradient steps stream them.
 SWEPT_ROWS = 100_000
-# The dual method gains little from more threads than this, so with many more, Newton's method is quicker.
-DUAL_COPIES, DUAL_THREADS = 4, 8
-ENTRIES_PER_COPY = 10
+# The dual method gains little from threads, so with more than this, Newton's method is quicker.
+DUAL_THREADS = 8
 
 
 def solve(
@@ -56,11 +55,17 @@ def solve(
     """Minimise the loss of `rows` plus `penalty`, from `start` if there is one. A Schedule means SGD."""
     if start is not None:
         start = penalty.clip(penalty.balance(np.array(start, order=rows.order)))  # type: ignore[call-overload]
+
+    def solve_subset(rows: Rows, penalty: Penalty, start: np.ndarray | None, stop: Stop) -> Result:
+        return descend(rows, penalty, start, stop, Progress(rows), solver)
+
+    if isinstance(rows, MemoryRows) and rows.n_features > max(HESSIAN_LIMIT, rows.n_entries / 10):
+        used = rows.matrix.used_columns()
+        if 0 < 2 * len(used) < rows.n_features:  # as with hashed features
+            start = None if start is None else start[:, np.append(used, -1)]
+            result = solve(rows.columns(used), penalty.columns(used), start, stop, progress, solver)
+            return widened(result, used, null_model(rows, penalty))
     if isinstance(solver, str) and suits_working_set(rows, penalty):
-
-        def solve_subset(rows: Rows, penalty: Penalty, start: np.ndarray, stop: Stop) -> Result:
-            return descend(rows, penalty, start, stop, Progress(rows), solver)
-
         return solve_on_working_sets(rows, penalty, start, stop, progress, solve_subset)
     return descend(rows, penalty, start, stop, progress, solver)
 
@@ -101,7 +106,7 @@ def descend(
 
 def is_small(rows: Rows, penalty: Penalty) -> bool:
     small = rows.n_rows * rows.costs[1] <= SMALL_COST and rows.n_features <= SMALL_FEATURES
-    return small and rows.n_outputs == 1 and rows.order == "C" and penalty.is_smooth
+    return small and rows.n_outputs == 1 and not rows.is_sparse and penalty.is_smooth
 
 
 def is_tall(rows: Rows) -> bool:
@@ -126,11 +131,11 @@ def suits_working_set(rows: Rows, penalty: Penalty) -> bool:
     if rows.n_features <= WORKING_SET_FEATURES or 2 * np.count_nonzero(penalty.l1) <= rows.n_features:
         return False
     # Of tall, dense data it would be a copy; and with a Hessian it would only add passes.
-    return not (is_tall(rows) and (rows.order == "C" or suits_hessian(rows, penalty)))
+    return not (is_tall(rows) and (not rows.is_sparse or suits_hessian(rows, penalty)))
 
 
 def suits_column_sweeps(rows: Rows, penalty: Penalty, solver: str | Schedule) -> bool:
-    if not rows.in_memory or (rows.order == "C" and is_tall(rows)):  # they need a transposed copy
+    if not rows.in_memory or (not rows.is_sparse and is_tall(rows)):  # they need a transposed copy
         return False
     return solver == "cd" or (solver == "auto" and not penalty.is_smooth and rows.n_rows <= SWEPT_ROWS)
 
@@ -138,39 +143,19 @@ def suits_column_sweeps(rows: Rows, penalty: Penalty, solver: str | Schedule) ->
 def first_guess(
     rows: Rows, penalty: Penalty, stop: Stop, solver: str, with_hessian: bool
 ) -> np.ndarray | None:
-    if isinstance(rows, MemoryRows) and penalty.is_smooth and not with_hessian:
-        if rows.order == "F" and solver != "newton" and 2 * len(penalty.free_features) < rows.n_features:
-            n_threads = rows.matrix.block_count(rows.n_outputs)
-            if n_threads <= DUAL_THREADS:
-                null = null_model(rows, penalty)
-                return dual_start(
-                    rows,
-                    penalty,
-                    null,
-                    stop.relative_gap,
-                    max(
-                        1,
-                        min(
-                            n_threads,
-                            DUAL_COPIES,
-                            rows.n_entries // (ENTRIES_PER_COPY * rows.n_features),
-                            rows.n_entries // 2**20,
-                        ),
-                    ),
-                )
-        n_rows = rows.matrix.n_rows
-        if (
-            rows.order == "C"
-            and 2 * n_rows < rows.n_features
-            and n_rows <= HESSIAN_LIMIT
-            and not len(penalty.free_features)
-        ):
+    if not isinstance(rows, MemoryRows) or not penalty.is_smooth or with_hessian:
+        return sample_fit(rows, penalty, solver)
+    n_rows, n_free = rows.matrix.n_rows, len(penalty.free_features)
+    few_threads = rows.matrix.block_count(rows.n_outputs) <= DUAL_THREADS
+    if rows.is_sparse and solver != "newton" and 2 * n_free < rows.n_features and few_threads:
+        return dual_start(rows, penalty, stop.relative_gap)
+    if not rows.is_sparse and 2 * n_rows < rows.n_features and n_rows <= HESSIAN_LIMIT and not n_free:
+
+        def solve_reduced(reduced: Rows, ridge: Penalty) -> np.ndarray:
             closer = replace(stop, relative_gap=stop.relative_gap / 100)
-            return row_space_start(
-                rows,
-                penalty,
-                lambda few, ridge: descend(few, ridge, None, closer, Progress(rows), "newton").coef,
-            )
+            return descend(reduced, ridge, None, closer, Progress(reduced), "newton").coef
+
+        return row_space_start(rows, penalty, solve_reduced)
     return sample_fit(rows, penalty, solver)
 
 

@@ -10,31 +10,39 @@ import numpy as np
 from fastlogreg.data.memory import MemoryRows
 from fastlogreg.kernels import dual
 from fastlogreg.kernels.threads import block_count
+from fastlogreg.solvers.newton import null_model
 from fastlogreg.solvers.penalty import Penalty
 
 # No column's penalty is below this many times its mean weighted square.
 LEAST_PENALTY = 3
 MAX_EPOCHS = 60
+# Each copy makes the steps more cautious, so that beyond a few, more threads gain nothing.
+MOST_COPIES, ENTRIES_PER_COPY = 4, 2**20
+# With fewer entries than this in the average column, work on the coefficients outweighs an epoch. Then there
+# is one copy, and the epochs go on until the gap can be proven without conjugate gradients.
+ENTRIES_PER_COLUMN, FURTHER = 20, 100
 # Newton's method takes over when two epochs leave more than this share of the gap.
 SLOW = 0.6
 # The objective is roughly this many times the rows' total curvature.
 OBJECTIVE_PER_CURVATURE = 3
 
 
-def dual_start(
-    rows: MemoryRows, penalty: Penalty, start: np.ndarray, relative_gap: float, n_copies: int
-) -> np.ndarray:
-    """Threads work on copies of the coefficients with steps as many times longer, which are then averaged."""
-    matrix, (n_outputs, size) = rows.matrix, start.shape
+def dual_start(rows: MemoryRows, penalty: Penalty, relative_gap: float) -> np.ndarray | None:
+    """Threads work on copies of the coefficients with steps as many times longer, then average them."""
+    matrix, n_outputs, size = rows.matrix, rows.n_outputs, rows.n_features + 1
+    affordable = int(min(rows.n_entries / (ENTRIES_PER_COLUMN * size), rows.n_entries / ENTRIES_PER_COPY))
+    n_copies = max(1, min(matrix.block_count(n_outputs), MOST_COPIES, affordable))
+    if rows.n_entries < ENTRIES_PER_COLUMN * size:
+        relative_gap /= FURTHER
     squares = np.append(matrix.mean_squares(rows.peek), 1) * (rows.class_totals.sum() / rows.n_rows)
     strength = np.maximum(penalty.l2, LEAST_PENALTY * squares)
     anchored = np.flatnonzero(strength > penalty.l2)
     pull = (1 - penalty.l2[anchored] / strength[anchored])[:, None]
     tables = np.zeros((n_copies, size + 3 * (n_outputs > 1), n_outputs + 1))
     tables[:, :size, -1] = np.divide(n_copies, strength, out=np.zeros(size), where=strength > 0)
-    tables[:, size - 1, :-1] = start[:, -1]
+    tables[:, size - 1, :-1] = null_model(rows, penalty)[:, -1]
     tables[:, size - 1, -1] *= rows.has_intercept
-    coef, anchor = tables[0, :size, :-1], start.T[anchored]
+    coef, anchor = tables[0, :size, :-1], tables[0, anchored, :-1]
 
     epoch = dual.binary_epoch if n_outputs == 1 else dual.softmax_epoch
     duals, totals = np.zeros((matrix.n_rows, 2, n_outputs)), np.empty((n_copies, 2))
@@ -56,4 +64,4 @@ def dual_start(
                 number > 4 and gap > SLOW * gaps[-3]
             ):
                 break
-    return np.array(coef.T, order="F") if np.isfinite(gap) else start
+    return np.array(coef.T, order="F") if np.isfinite(gap) else None

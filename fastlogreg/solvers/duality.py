@@ -14,11 +14,12 @@ from fastlogreg.solvers.quadratic import cholesky, solve_factored, with_ridge
 from fastlogreg.solvers.stopping import SAFE_MOVE
 
 
-def loss_gap(model: Model, largest_move: float) -> float:
+def loss_gap(model: Model, step: np.ndarray) -> float:
     """A χ² bound, from curvature changing by at most a factor of exp(move)."""
+    largest_move = model.point.at.curvature.largest_move(step)
     if not largest_move <= SAFE_MOVE:
         return np.inf
-    curvature = abs(inner(model.x - model.point.coef, model.slope - model.point.at.gradient))
+    curvature = abs(inner(step, model.slope) - inner(step, model.point.at.gradient))
     return float(np.exp(3 * largest_move) / 4 * largest_move**2 * curvature)
 
 
@@ -61,6 +62,6 @@ def prove(model: Model, penalty: Penalty) -> Proposal:
     correction += model.x
     model.x, model.slope = correction, corrected_slope
     model.slope[:, columns] *= ~loose
-    step = model.x - point.coef
     gap = penalty_gap(penalty, model.x, model.slope, point.objective)
-    return Proposal(step, gap + loss_gap(model, point.at.curvature.largest_move(step)), exact=True, safe=True)
+    step = model.x - point.coef
+    return Proposal(step, gap + loss_gap(model, step), exact=True, safe=True)

@@ -59,7 +59,7 @@ class Preconditioner:
             return []
         if not rows.in_memory:
             curvature = rows.sample(STREAM_SAMPLE).evaluate(self.point.coef).curvature
-        n_terms = max(TERMS_PER_COLUMN * size, 2000) * (10 if rows.order == "F" else 1)
+        n_terms = max(TERMS_PER_COLUMN * size, 2000) * (10 if rows.is_sparse else 1)
         curvature = curvature.columns(
             self.heavy, np.inf if size == rows.n_features else 3 * n_terms * rows.n_outputs
         )
@@ -108,7 +108,7 @@ def heavy_columns(rows: Rows, firsts: np.ndarray, seconds: np.ndarray) -> tuple[
     """The columns of the blocks, and whether the classes must share one."""
     budget = BLOCK_PASSES * rows.costs[0]
     weight = seconds.sum(axis=0)
-    if rows.order == "F":
+    if rows.is_sparse:
         common = firsts.sum(axis=0)[:-1] ** 2 > HEAVY_SHARE * weight[:-1] * weight[-1]
         wanted = int(np.count_nonzero(common | (weight[:-1] > weight[-1])))
     else:

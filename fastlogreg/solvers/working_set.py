@@ -41,8 +41,7 @@ def solve_on_working_sets(
         outside = urge > 0
         outside[chosen] = False
         if proven and (not outside.any() or proven.status is Status.SEPARATED):
-            separated = None if proven.separated is None else chosen[proven.separated]
-            return replace(proven, coef=point.coef, separated=separated)
+            return widened(proven, chosen, point.coef)
         if iteration == stop.max_iter:
             break
         promise = np.sum(urge[(urge > 0) & ~used] ** 2) / 2
@@ -61,6 +60,14 @@ def solve_on_working_sets(
         coef[:, kept] = result.coef
         point, proven = visit(rows, penalty, coef, with_matrix=False), result if final else None
     return Result(point.coef, Status.OUT_OF_ITERATIONS, "cd")
+
+
+def widened(result: Result, subset: np.ndarray, coef: np.ndarray) -> Result:
+    """A result for a subset of the features, written into `coef`, which holds all of them."""
+    coef[:, np.append(subset, -1)] = result.coef
+    return replace(
+        result, coef=coef, separated=None if result.separated is None else subset[result.separated]
+    )
 
 
 def excess_slope(penalty: Penalty, gradient: np.ndarray) -> np.ndarray:
