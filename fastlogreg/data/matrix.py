@@ -153,6 +153,10 @@ class Matrix(ABC):
             with np.errstate(all="ignore"):
                 squares = self.mean_squares(peek)
                 scales = np.where(squares > 1 / LARGEST_VALUE, 1 / squares, UNSEEN_SCALE)
+        return self.survey_scaled(scales)
+
+    def survey_scaled(self, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As `norms`, but refuses bad values."""
         leverage, reach = self.norms(scales)
         if not (reach.max() <= LARGEST_VALUE and leverage.max(initial=1) >= 1):
             self.refuse_bad_values()

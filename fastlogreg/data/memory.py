@@ -71,6 +71,13 @@ def matrix_of(X: Any, n_jobs: int | None, has_intercept: bool) -> Matrix:
     return (DenseMatrix if isinstance(X, np.ndarray) else SparseMatrix.from_scipy)(X, n_jobs, has_intercept)
 
 
+def mean_and_variance(rows: Rows, power_sums: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """From the weighted sums of the centred columns and of their squares."""
+    first, second = (sums[0, :-1] / rows.class_totals.sum() for sums in power_sums)
+    variance = second - first**2
+    return first + rows.centre, np.where(variance > 1e-12 * second, variance, 0)  # below that it is round-off
+
+
 class MemoryRows(Rows):
     in_memory = True
 
@@ -156,15 +163,12 @@ class MemoryRows(Rows):
     def weights(self) -> np.ndarray:
         return self.target.weights if len(self.target.weights) else np.ones(self.matrix.n_rows)
 
-    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+    def power_sums(self) -> tuple[np.ndarray, np.ndarray]:
         self.meter.entries += self.n_entries
-        first, second = (
-            sums[0, :-1] / self.class_totals.sum() for sums in self.matrix.moments(self.weights[None])
-        )
-        variance = second - first**2
-        return first + self.centre, np.where(
-            variance > 1e-12 * second, variance, 0
-        )  # below that it is round-off
+        return self.matrix.moments(self.weights[None])
+
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        return mean_and_variance(self, self.power_sums())
 
     def draw(self, n_rows: float) -> tuple[np.ndarray, np.ndarray]:
         """About `n_rows` rows, the same from each class, by weight and leverage; and the chance of each."""

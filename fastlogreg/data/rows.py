@@ -106,9 +106,9 @@ class Rows(ABC):
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         """The weighted mean and variance of each feature."""
 
+    @abstractmethod
     def score_products(self, coef: np.ndarray) -> np.ndarray:
         """Σ g·gᵀ over the gradients g of the rows' weighted losses, laid out like the Hessian."""
-        raise NotImplementedError
 
     @abstractmethod
     def sample(self, n_rows: int) -> "Rows":

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from copy import deepcopy
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from fastlogreg.data.sparse_coef import with_dense_coef
 from fastlogreg.estimators.export import as_sklearn
 from fastlogreg.estimators.settings import coefficient_names, resolve_penalty
 from fastlogreg.inputs.arrays import check_matrix, check_offsets
-from fastlogreg.inputs.frames import is_frame
+from fastlogreg.inputs.frames import is_dask, is_frame
 from fastlogreg.inputs.notices import warn
 from fastlogreg.inputs.problem import Problem
 from fastlogreg.kernels.link import LOG_PROBABILITIES, MARGINS, PROBABILITIES
@@ -22,6 +23,7 @@ from fastlogreg.metrics import accuracy
 
 # Parameters that may hold code. They steer only the choice of a penalty, so a model is saved without them.
 SEARCH_PARAMETERS = ("cv", "scoring")
+PREDICTED_WITH = ("classes_", "encoder_", "needs_offset_")  # besides the coefficients
 
 
 def is_learned(name: str) -> bool:
@@ -40,28 +42,41 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         Parameters
         ----------
         X : array, sparse matrix or data frame of shape (n_samples, n_features)
+            A Dask array or data frame gives a lazy Dask array.
         offset : array of shape (n_samples,), or (n_samples, n_classes) with more than two classes
             Added to the scores. Required if the model was fitted with one.
         """
+        if is_dask(X):
+            return self._lazily("decision_function", X, offset)
         margins = self._predict(X, offset, MARGINS)
         return margins[:, 0] if margins.shape[1] == 1 else margins
 
     def predict_proba(self, X: Any, *, offset: Any = None) -> np.ndarray:
         """The probability of each class, in the order of `classes_`. Parameters as in `decision_function`."""
+        if is_dask(X):
+            return self._lazily("predict_proba", X, offset)
         return self._predict(X, offset, PROBABILITIES)
 
     def predict_log_proba(self, X: Any, *, offset: Any = None) -> np.ndarray:
         """The logarithms of `predict_proba`, finite even where the probability rounds to zero."""
+        if is_dask(X):
+            return self._lazily("predict_log_proba", X, offset)
         return self._predict(X, offset, LOG_PROBABILITIES)
 
     def predict(self, X: Any, *, offset: Any = None) -> np.ndarray:
         """The most probable class of each row. Parameters as in `decision_function`."""
+        if is_dask(X):
+            return self._lazily("predict", X, offset)
         margins = self._predict(X, offset, MARGINS)
         best = margins[:, 0] > 0.0 if margins.shape[1] == 1 else margins.argmax(axis=1)
         return self._classes(margins.shape[1]).take(best)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
         """The weighted share of rows whose class is predicted correctly."""
+        if is_dask(X):
+            from fastlogreg.inputs.dask_blocks import mean_score
+
+            return mean_score(self._for_workers().score, X, y, sample_weight, offset)
         return accuracy(y, self.predict(X, offset=offset), sample_weight=sample_weight)
 
     def sparsify(self) -> Self:
@@ -198,6 +213,20 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
                 X, coef = with_dense_coef(X, coef, self.n_jobs)
         offsets = check_offsets(offset, X.shape[0], len(intercept))
         return predict_rows(X, coef, intercept, offsets, kind, self.n_jobs)
+
+    def _lazily(self, method: str, X: Any, offset: Any) -> Any:
+        from fastlogreg.inputs.dask_blocks import lazy_rows
+
+        return lazy_rows(getattr(self._for_workers(), method), X, offset)
+
+    def _for_workers(self) -> "LinearClassifier":
+        """Just what prediction needs, as it is now, on one thread: the model may change before tasks run."""
+        model = LinearClassifier()
+        model.n_jobs, model.coef_, model.intercept_ = 1, *(a.copy() for a in self._stored_coefficients())
+        model.__dict__.update(
+            {name: deepcopy(value) for name, value in vars(self).items() if name in PREDICTED_WITH}
+        )
+        return model
 
     def _adopt(self, attributes: dict[str, Any]) -> None:
         """Replace all that an earlier fit learned."""

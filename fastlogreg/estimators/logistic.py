@@ -1,14 +1,17 @@
 """The main estimator."""
 
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import numpy as np
 
 from fastlogreg.estimators.fitting import centred, fitted_attributes, fitting, warn_unless_converged
 from fastlogreg.estimators.online import OnlineClassifier
-from fastlogreg.estimators.settings import Settings, resolve_penalty
+from fastlogreg.estimators.settings import Settings, require, resolve_penalty
 from fastlogreg.estimators.summarising import Summarising
+from fastlogreg.inputs.census import read_batches
 from fastlogreg.inputs.encoder import Encoder
+from fastlogreg.inputs.frames import is_dask
 from fastlogreg.inputs.problem import Problem, read_problem
 from fastlogreg.solvers.choice import solve
 
@@ -129,7 +132,7 @@ class LogisticRegression(Summarising, OnlineClassifier):
 
         Parameters
         ----------
-        X : array, sparse matrix or data frame of shape (n_samples, n_features)
+        X : array, sparse matrix, data frame or Dask collection of shape (n_samples, n_features)
         y : array of shape (n_samples,)
             Labels of any type, or counts of successes if `trials` is given.
         sample_weight : array of shape (n_samples,), default=None
@@ -139,7 +142,28 @@ class LogisticRegression(Summarising, OnlineClassifier):
             The number of attempts behind each count in `y`.
         """
         settings = self._settings()
+        if is_dask(X):
+            self._refuse_sgd()
         return self._fit(read_problem(X, y, settings.reading, sample_weight, offset, trials), settings)
+
+    def fit_batches(self, make_batches: Callable[[], Iterable[Any]]) -> Self:
+        """Fit to data that does not fit in memory, with the same result as `fit` on all of it.
+
+        Parameters
+        ----------
+        make_batches : callable
+            Called once for each pass. Each call must yield the same rows, in any order and batches, as
+            `(X, y)` or `(X, y, keywords)`, where the dict may hold `sample_weight`, `offset` and `trials`.
+        """
+        settings = self._settings()
+        self._refuse_sgd()
+        return self._fit(read_batches(make_batches, settings.reading), settings)
+
+    def _refuse_sgd(self) -> None:
+        """Before a first pass over rows that are not in memory, which may take hours."""
+        require(
+            self.solver != "sgd", "solver", self.solver, "'auto', 'newton' or 'cd' for rows not in memory"
+        )
 
     def _settings(self) -> Settings:
         return Settings.of(self, *resolve_penalty(self.penalty, self.C, self.l1_ratio))

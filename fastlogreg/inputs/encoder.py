@@ -198,14 +198,26 @@ class Encoder(TransformerMixin, BaseEstimator):
         return [] if isinstance(self.categorical, str) else [as_level(name) for name in self.categorical]
 
     def _read_and_tally(self, frame: Any, weights: Any) -> tuple[Columns, Tally]:
+        columns, names = self.read_unlearned(frame)
+        return columns, tally_columns(columns, names, weights, want_means=self.missing == "indicator")
+
+    def read_unlearned(self, frame: Any) -> tuple[Columns, list[Name]]:
+        """A table's columns as their types and the parameters have them, and their names."""
         self._check_parameters()
         table = read(frame)
         names = names_of(table)
         positions = {name: j for j, name in enumerate(names)}
         if absent := [name for name in self._declared() if name not in positions]:
             raise ValueError(f"categorical names {listing(absent)}, but X has the columns {listing(names)}.")
-        columns = read_columns(table, positions, set(self._declared()))
-        return columns, tally_columns(columns, names, weights, want_means=self.missing == "indicator")
+        return read_columns(table, positions, set(self._declared())), names
+
+    def read_learned(self, frame: Any) -> tuple[Columns, list[Name]]:
+        """The training columns of a table, and their names."""
+        return self._columns(*self._match(frame)), self._layout.names
+
+    def encode_columns(self, columns: Columns) -> np.ndarray | sp.csr_array:
+        """Encode columns that have been read, without a word about unseen levels."""
+        return self._layout.matrix(self._layout.code(columns))
 
     def _plan(self, tally: Tally, drop_reference: bool, columns: Columns | None = None) -> Layout:
         """The layout that a tally calls for. Gaps are left for `Layout.code` to locate, given the columns."""
@@ -279,10 +291,13 @@ class Encoder(TransformerMixin, BaseEstimator):
             )
         return table, in_order
 
-    def _code(self, table: Table, positions: list[int]) -> Coded:
+    def _columns(self, table: Table, positions: list[int]) -> Columns:
         layout = self._layout
         categorical = {feature.name for feature, _ in layout.categorical}
-        coded = layout.code(read_columns(table, dict(zip(layout.names, positions, strict=True)), categorical))
+        return read_columns(table, dict(zip(layout.names, positions, strict=True)), categorical)
+
+    def _code(self, table: Table, positions: list[int]) -> Coded:
+        coded = self._layout.code(self._columns(table, positions))
         self._report(coded.unseen)
         return coded
 

@@ -38,6 +38,11 @@ def is_frame(X: Any) -> bool:
     return is_into_dataframe(X) or _is_record_batch(X)
 
 
+def is_dask(X: Any) -> bool:
+    """Whether X is a Dask array or data frame. Imports nothing."""
+    return type(X) is not np.ndarray and hasattr(type(X), "to_delayed")
+
+
 def _is_record_batch(X: Any) -> bool:
     """What Parquet readers yield. narwhals does not know it, but it is an Arrow table of one chunk."""
     return isinstance(X, getattr(sys.modules.get("pyarrow"), "RecordBatch", ()))

@@ -10,7 +10,7 @@ from fastlogreg.data.memory import MemoryRows, class_totals_of, make_target
 from fastlogreg.data.rows import Rows
 from fastlogreg.inputs.arrays import check_length, check_matrix, check_offsets, check_weights, per_row
 from fastlogreg.inputs.encoder import Encoder
-from fastlogreg.inputs.frames import is_frame
+from fastlogreg.inputs.frames import is_dask, is_frame
 from fastlogreg.inputs.labels import as_labels, encode_labels
 
 # The most numbers that a fit may keep for rows × classes or features × classes: 32 GB of float64.
@@ -28,11 +28,11 @@ class Reading:
     drop_reference: bool = False
     learned: Encoder | None = None  # a fitted model's, to be used as it is
 
-    def encodes(self, X: Any) -> bool:
-        return is_frame(X) or (self.encoder is not None and isinstance(X, np.ndarray | list))
-
     def new_encoder(self) -> Encoder:
         return Encoder() if self.encoder is None else type(self.encoder)(**self.encoder.get_params())
+
+    def encodes(self, X: Any) -> bool:
+        return is_frame(X) or (self.encoder is not None and isinstance(X, np.ndarray | list))
 
 
 @dataclass(frozen=True)
@@ -129,6 +129,10 @@ def check_size(shape: tuple[int, int], n_classes: int) -> None:
 def read_problem(
     X: Any, y: Any, reading: Reading, sample_weight: Any = None, offset: Any = None, trials: Any = None
 ) -> Problem:
+    if is_dask(X):
+        from fastlogreg.inputs.dask_blocks import read_dask
+
+        return read_dask(X, y, reading, sample_weight, offset, trials)
     outcomes, encoder = read_outcomes(y, sample_weight, trials), None
     if reading.encodes(X):
         check_length(outcomes.labels, len(X), "y")
