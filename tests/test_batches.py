@@ -1,5 +1,9 @@
 """Fits from batches and memory maps."""
 
+import os
+import pickle
+import subprocess
+import sys
 import tracemalloc
 from itertools import pairwise
 
@@ -7,6 +11,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import scipy.sparse as sp
 from reference import make_data, optimum, reached
@@ -158,7 +163,7 @@ def with_cell(X, row, value):
 )
 def test_a_changed_source_is_refused(convert, change):
     X, y = make_data()
-    versions = [(X, y), (X, y), change(X, y)]
+    versions = [(X, y), change(X, y)]
     model = LogisticRegression()
     with pytest.raises(ValueError, match="changed between passes"):
         model.fit_batches(lambda: Source(*versions.pop(0), convert=convert)())
@@ -217,3 +222,37 @@ def test_memory_maps_are_not_loaded(tmp_path, dtype, fortran_order):
     tracemalloc.stop()
     np.testing.assert_array_equal(found, probabilities)
     assert peak < X.nbytes / 4
+
+
+CAPPED_FIT = """
+import pickle, re, resource, sys
+import pyarrow.parquet as pq
+from fastlogreg import LogisticRegression
+
+def batches(path, n_groups=None):
+    with pq.ParquetFile(path) as file:
+        for group in range(file.num_row_groups)[:n_groups]:
+            table = file.read_row_group(group, use_threads=False)
+            yield table.drop_columns("y"), table["y"]
+
+path, cap = sys.argv[1], int(sys.argv[2])
+LogisticRegression().fit_batches(lambda: batches(path, 4))  # loads the libraries and kernels
+held = 1024 * int(re.search(r"VmData:\\s+(\\d+)", open("/proc/self/status").read())[1])
+resource.setrlimit(resource.RLIMIT_DATA, (held + cap, held + cap))
+sys.stdout.buffer.write(pickle.dumps(LogisticRegression().fit_batches(lambda: batches(path))))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's RLIMIT_DATA")
+def test_parquet_four_times_larger_than_the_memory_that_a_fit_may_add(tmp_path):
+    X, y = make_data(850_000, 40)
+    order, path, cap = np.argsort(X[:, 0]), tmp_path / "rows.parquet", 64 * 2**20
+    X, y = X[order], y[order]
+    table = pa.table({f"x{j}": column for j, column in enumerate(X.T)} | {"y": y})
+    pq.write_table(table, path, row_group_size=10_000, compression="none", use_dictionary=False)
+    assert path.stat().st_size > 4 * cap
+    environment = os.environ | {"ARROW_DEFAULT_MEMORY_POOL": "system"}  # others reserve a gigabyte ahead
+    command = [sys.executable, "-c", CAPPED_FIT, path, str(cap)]
+    model = pickle.loads(subprocess.check_output(command, env=environment))
+    assert model.converged_ and model.n_passes_ <= 8
+    assert reached(model, X, y) == pytest.approx(reached(LogisticRegression().fit(X, y), X, y), rel=1e-6)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+from uuid import uuid4
 
 import dask
 from dask.base import get_scheduler
@@ -16,7 +17,8 @@ FAN_IN = 8
 
 
 def task(name: str, function: Callable[..., Any], *arguments: Any) -> Delayed:
-    return dask.delayed(function, name=f"fastlogreg-{name}", pure=False, traverse=False)(*arguments)
+    key = f"fastlogreg-{name}-{uuid4().hex}"
+    return dask.delayed(function, name=key, traverse=False)(*arguments, dask_key_name=key)
 
 
 def on_cluster() -> bool:

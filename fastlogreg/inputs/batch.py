@@ -55,9 +55,9 @@ class CheckedBatch:
             self.columns,
             self.outcomes,
         )
-        X = columns.numbers
+        X: Any = columns.numbers
         if sp.issparse(X):
-            hashing.hash_sparse(*map(read_only, (X.data, X.indices, X.indptr)), hashes)  # type: ignore[attr-defined]
+            hashing.hash_sparse(*map(read_only, (X.data, X.indices, X.indptr)), hashes)
         else:
             hash_numbers(X, keys_of(columns.numeric if self.names else range(X.shape[1])), hashes)
         for name, (codes, levels) in columns.factors.items():

@@ -118,7 +118,9 @@ class Recipe:
 
     def part(self, batch: Batch) -> Part | None:
         checked = check_batch(batch, self.reading)
-        return checked and Part(*self.matrix_and_target(checked), self.build, checked.fingerprint())
+        if checked is None:
+            return None
+        return Part(*self.matrix_and_target(checked), self.build, checked.fingerprint())
 
 
 def read_parts(parts: Parts, reading: Reading) -> Problem:

@@ -93,7 +93,7 @@ def aligned_parts(build: Callable[..., Any], X: Any, keep: bool = False, **per_r
 
     cut = [name for name, c in columns.items() if isinstance(c, Blocks | np.ndarray) and not follows_x(c)]
     measure = bool(cut) and lengths is None
-    sizes = lazy["X"].measured() if measure else lengths
+    sizes = lazy["X"].measured() if measure else lengths or []
     lines = [
         cut_to(column, sizes, name)
         if name in cut
