@@ -37,8 +37,8 @@ class Objective:
         self.own = np.arange(max(2, self.K))[:, None] == self.y
 
     def coef_of(self, model):
-        shift = model.coef_.astype(np.longdouble) @ self.centre
-        return np.c_[model.coef_, (model.intercept_ + shift).astype(float)]
+        intercept = model.intercept_ + model.coef_.astype(np.longdouble) @ self.centre
+        return np.c_[model.coef_, (intercept - intercept.mean() * (self.K > 1)).astype(float)]
 
     def log_probabilities(self, coef):
         scores = np.ascontiguousarray((self.A @ coef.T).T) + self.offset

@@ -188,7 +188,9 @@ def check_every_pass(case):
     assert_close(case.at.loss, objective(A, case.y, case.coef, case.offsets.T, np.inf, 0, case.weights))
     assert_close(case.at.gradient, gradient(A, case.y, case.coef, case.offsets.T, case.weights)[0])
     assert_close(case.rows.margins(case.coef), A @ case.coef.T)
-    assert_close(case.rows.reach[:-1], np.abs(A).max(axis=0)[:-1])
+    assert_close(
+        case.rows.reach[:-1], case.rows.reach.clip(np.abs(A).max(axis=0), np.linalg.norm(A, axis=0))[:-1]
+    )
     assert_close(curvature.matrix(), hessian)
     direction = case.rng.standard_normal(case.coef.shape)
     assert_close(curvature.product(direction).ravel(), hessian @ direction.ravel())

@@ -76,6 +76,14 @@ def test_large_and_nearly_equal_columns(tall, dtype):
     assert optimal_fit(tall.astype(dtype), y, C=1e4).coef_[0, 1] == pytest.approx(1, abs=0.05)
 
 
+def test_a_tail_too_flat_to_show_in_the_objective_is_left_quickly():
+    X, _ = make_data(20_000, 5)
+    y = draw_labels(X[:, 1])
+    X[:, 0] = 0
+    X[np.flatnonzero(y)[:10], 0] = 1
+    optimal_fit(X * [1e12, 1e3, 1, 1e6, 1e9], y, C=np.inf, bounds=(-1, 1), max_iter=30)
+
+
 def test_a_few_rows_with_most_of_the_weight(tall):
     weights = np.random.default_rng(2).pareto(0.8, len(tall))
     optimal_fit(tall, draw_labels(tall[:, 0]), weights)

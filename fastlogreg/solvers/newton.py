@@ -21,6 +21,8 @@ TAIL_SLOPE = 0.3
 LONGEST_STEP = 64
 # A shortened step that leaves this share of the slope has stopped short of whatever blocked it.
 UNBENT_SLOPE = 0.9
+# A coefficient whose step moves no margin further than this has settled.
+NEGLIGIBLE_MOVE = 1e-8
 # Only columns with values this large are worth a pass to see whether round-off has swamped their curvature.
 EXTREME_REACH = 1e9
 
@@ -117,6 +119,9 @@ def minimise(
             )
         if iteration == stop.max_iter:
             break
+        if gap <= ROUND_OFF * point.objective:
+            # Only a tail is left, and round-off in the settled coefficients would hide its slope.
+            step = step * (np.abs(step) * rows.reach > NEGLIGIBLE_MOVE)
         plain = getattr(stepper, "plain", False)  # gradient descent at a rate that the user has set
         go_to = partial(visit, rows, penalty, with_matrix=stepper.with_matrix)
         found = go_to(penalty.clip(point.coef + step)) if plain else line_search(go_to, penalty, point, step)
