@@ -10,14 +10,19 @@ import scipy.sparse as sp
 
 from fastlogreg.compat import ConvergenceWarning
 from fastlogreg.estimators.logistic import LogisticRegression
+from fastlogreg.estimators.path import regularization_path
 from fastlogreg.functions import sigmoid
+from fastlogreg.kernels.dual import average_tables
 from fastlogreg.kernels.passes import add_blocks
 from fastlogreg.kernels.threads import compile_launches
 
-# Rows, columns and share of non-zeros, for a tall fit that starts from a sample, and for a wide one.
-DENSE_SHAPES = ((30_000, 10, 1.0), (100, 1000, 1.0))
-SPARSE_SHAPES = ((30_000, 10, 0.5), (3000, 3000, 0.005))
-MOST_ITERATIONS = 20
+# Rows, columns and share of non-zeros, for each kind of fit: a tall one, which starts from a sample and
+# whose path shares its passes; a wide one; and a small one.
+DENSE_SHAPES = ((30_000, 10, 1.0), (100, 1000, 1.0), (200, 5, 1.0))
+SPARSE_SHAPES = ((50_000, 10, 0.5), (3000, 3000, 0.005))
+# These jobs need only reach their kernels, not the optimum.
+MOST_ITERATIONS, MOST_EPOCHS = 20, 2
+NEIGHBOURING_CS = (1.0, 1.1, 1.2, 1.3)
 
 
 def precompile(
@@ -26,10 +31,11 @@ def precompile(
     sparse: bool = True,
     multinomial: bool = True,
 ) -> None:
-    """Compile the kernels of ordinary fits and predictions into the disk cache, as when building an image.
+    """Compile kernels into the disk cache, as when building an image.
 
-    It takes a minute or two. Kernels are specific to the CPU model and to the versions of Python, Numba and
-    fastlogreg. Whatever is missing from the cache is compiled at its first use.
+    It covers predictions, `fit` with every solver, `partial_fit`, `fit_batches`, paths and cross-validation,
+    and takes a few minutes. Kernels are specific to the CPU model and to the versions of Python, Numba
+    and fastlogreg. Whatever is missing from the cache is compiled at its first use.
 
     Parameters
     ----------
@@ -44,14 +50,16 @@ def precompile(
     if not all(dtype in (np.float64, np.float32) for dtype in dtypes):
         raise ValueError(f"dtypes must be float64 or float32, but are {[str(dtype) for dtype in dtypes]}.")
     sigmoid(0.0)
-    add_blocks(1, np.zeros((2, 1)), np.zeros(1))  # only large fits reach it
+    add_blocks(1, np.zeros((2, 1)), np.zeros(1))  # only large fits reach these two
+    average_tables(1, np.zeros((2, 1)))
     for dtype, (n_rows, n_features, density) in product(dtypes, DENSE_SHAPES + SPARSE_SHAPES * sparse):
         X = sp.random_array(
             (n_rows, n_features), density=density, format="csr", dtype=dtype, random_state=rng
         )
         forms = [X.toarray()] if density == 1 else [X, X.tocsc(), X.sign()]  # ones have their own kernels
         for form, n_classes in product(forms, (2, 3) if multinomial else (2,)):
-            exercise(form, n_classes, rng)
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                exercise(form, n_classes, rng)
     compile_launches()
 
 
@@ -59,7 +67,12 @@ def exercise(X: Any, n_classes: int, rng: np.random.Generator) -> None:
     scores = X @ rng.standard_normal((X.shape[1], n_classes))
     y = np.argmax(scores - scores.mean(axis=0) + rng.gumbel(size=scores.shape), axis=1)
     for l1_ratio in (0.0, 1.0):
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            model = LogisticRegression(l1_ratio=l1_ratio, max_iter=MOST_ITERATIONS).fit(X, y)
+        model = LogisticRegression(l1_ratio=l1_ratio, max_iter=MOST_ITERATIONS).fit(X, y)
         model.predict_proba(X)
         model.predict_proba(X[:1])
+        model.partial_fit(X, y).predict(X)
+        LogisticRegression(l1_ratio=l1_ratio, solver="sgd", max_iter=MOST_EPOCHS).fit(X, y)
+    LogisticRegression(solver="cd", max_iter=MOST_EPOCHS).fit(X, y)
+    if X.shape[0] > X.shape[1]:
+        LogisticRegression(max_iter=MOST_ITERATIONS).fit_batches(lambda: [(X, y)])
+        regularization_path(X, y, 0.0, NEIGHBOURING_CS, max_iter=MOST_ITERATIONS)

@@ -73,7 +73,7 @@ def kernels_in_memory():
 
 
 def precompiled():
-    from fastlogreg import LogisticRegression, precompile
+    from fastlogreg import LogisticRegression, LogisticRegressionCV, precompile
 
     precompile(dtypes=["float64"], sparse=False, multinomial=False)
     before = sum(kernels_in_memory())
@@ -81,6 +81,11 @@ def precompiled():
         model = LogisticRegression(class_weight="balanced").fit(np.asfortranarray(X), y)
         model.predict(X[:1])
         model.set_params(l1_ratio=1).fit(X, y).predict_log_proba(X)
+        LogisticRegression(solver="sgd").fit(X, y).partial_fit(X[:1], y[:1]).predict(X)
+        LogisticRegression(learning_rate=0.1).partial_fit(X, y, np.unique(y)).predict(X)
+        LogisticRegression().fit_batches(lambda X=X, y=y: [(X[:100], y[:100]), (X[100:], y[100:])])
+        LogisticRegressionCV(cv=2).fit(X, y)
+        LogisticRegression(penalty=None).fit(X, y).summary(X, y)
     assert sum(kernels_in_memory()) == before
 
 
