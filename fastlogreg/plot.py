@@ -45,6 +45,11 @@ def _axes(ax: "Axes | None", height: float | None = None) -> "Axes":
     return plt.subplots(figsize=(width, height or usual_height), layout="constrained")[1]
 
 
+def _require(source: Any, attribute: str, expected: str) -> None:
+    if not hasattr(source, attribute):
+        raise ValueError(f"This plot needs {expected}, but this {type(source).__name__} has no {attribute}.")
+
+
 def _legend(ax: "Axes", **options: Any) -> None:
     """A legend whose names are shown as they are, even with "$" or a leading "_"."""
     handles = [line for line in ax.lines if not str(line.get_label()).startswith("_child")]
@@ -170,17 +175,19 @@ def _one_against_rest(
 
 def coefficient_path(path: Any, *, ax: "Axes | None" = None) -> "Axes":
     """Coefficients against C, from `regularization_path`. Draws the 500 largest and names the top 10."""
-    coefs = sp.csc_array(path.coefs)
+    _require(path, "coefs", "the result of `regularization_path`")
+    rising = np.argsort(path.Cs)
+    Cs, coefs = np.take(path.Cs, rising), sp.csc_array(path.coefs)
     sizes = abs(coefs).max(axis=0).toarray().ravel()
     largest = np.argsort(-sizes, kind="stable")[: min(_PATH_LINES, np.count_nonzero(sizes))]
-    lines = coefs[:, largest].toarray()
+    lines = coefs[:, largest].toarray()[rising]
     ax = _axes(ax)
     width = len(path.coef_names)
     for line, j in zip(lines.T[:_COLOURS], largest, strict=False):
         name = str(path.coef_names[j % width])
-        ax.plot(path.Cs, line, label=name if width == len(sizes) else f"{name} (class #{j // width})")
+        ax.plot(Cs, line, label=name if width == len(sizes) else f"{name} ({path.classes[j // width]})")
     if len(largest) > _COLOURS:
-        ax.plot(path.Cs, lines[:, _COLOURS:], color="0.75", linewidth=0.6, zorder=1)
+        ax.plot(Cs, lines[:, _COLOURS:], color="0.75", linewidth=0.6, zorder=1)
     ax.axhline(0, **_GUIDE)
     ax.set(xscale="log", xlabel="C (weaker penalty →)", ylabel="Coefficient")
     if len(largest):
@@ -190,13 +197,15 @@ def coefficient_path(path: Any, *, ax: "Axes | None" = None) -> "Axes":
 
 def cv_curve(model: Any, *, ax: "Axes | None" = None) -> "Axes":
     """A fitted `LogisticRegressionCV`'s mean score against C, with a band of one standard error."""
-    scores = np.asarray(model.scores_)
+    _require(model, "scores_", "a fitted LogisticRegressionCV")
+    rising = np.argsort(model.Cs_)
+    Cs, scores = np.take(model.Cs_, rising), np.take(model.scores_, rising, axis=-1)
     means = scores.mean(axis=0)
     errors = scores.std(axis=0) / np.sqrt(max(len(scores) - 1, 1))
     ax = _axes(ax)
     for ratio, mean, error in zip(model.l1_ratios_, means, errors, strict=True):
-        (line,) = ax.plot(model.Cs_, mean, "o-", markersize=3, label=f"l1_ratio = {ratio:g}")
-        ax.fill_between(model.Cs_, mean - error, mean + error, color=line.get_color(), alpha=0.2, linewidth=0)
+        (line,) = ax.plot(Cs, mean, "o-", markersize=3, label=f"l1_ratio = {ratio:g}")
+        ax.fill_between(Cs, mean - error, mean + error, color=line.get_color(), alpha=0.2, linewidth=0)
     ax.axvline(model.C_, label=f"chosen C = {model.C_:.3g}", **_GUIDE)
     ax.set(xscale="log", xlabel="C (weaker penalty →)", ylabel="Held-out score (higher is better)")
     _legend(ax)
@@ -207,6 +216,7 @@ def odds_ratios(summary: Any, *, level: float = 0.95, ax: "Axes | None" = None) 
     """Odds ratios and their `level` confidence intervals, from `model.summary`, without the intercept."""
     from matplotlib.ticker import LogFormatter
 
+    _require(summary, "odds_ratio", "the result of `model.summary`")
     first = int(summary.names[0] == "intercept")
     names = [str(name) for name in summary.names[first:]]
     ratios = np.atleast_2d(summary.odds_ratio)[:, first:]
@@ -240,8 +250,11 @@ def loss_history(
     model: Any, *, x: str = "passes", name: str | None = None, ax: "Axes | None" = None
 ) -> "Axes":
     """The objective during a fit, against `x`: "passes" over the data, "seconds" or "iteration"."""
+    _require(model, "history_", "a fitted model")
     objective = model.history_["objective"]
-    steps = {"iteration": np.arange(1, len(objective) + 1)} | dict(model.history_)
+    if not len(objective):
+        raise ValueError("This model has no history: `fit` records one, but `partial_fit` does not.")
+    steps = {"iteration": np.arange(len(objective))} | dict(model.history_)
     titles = {"passes": "Passes over the data", "seconds": "Seconds", "iteration": "Iteration"}
     if x not in titles:
         raise ValueError(f"x must be one of {list(titles)}, got {x!r}.")

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 from sklearn import calibration, linear_model, metrics
 
-from fastlogreg import plot
+from fastlogreg import LogisticRegression, LogisticRegressionCV, plot, regularization_path
 
 pytestmark = pytest.mark.filterwarnings("error")
 # Drawing fails if either is parsed as mathematics; legends hide names that start with "_".
@@ -123,3 +123,30 @@ def test_matplotlib_is_imported_only_to_draw():
         "os.environ['MPLBACKEND'] = 'agg'; assert plot.roc_curve([0, 1], [0.2, 0.7]).lines"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_real_paths_are_drawn_in_order_of_C_and_name_their_classes(ax):
+    X, y = np.random.default_rng(0).normal(size=(60, 1)), np.tile(["cat", "dog", "hen"], 20)
+    path = regularization_path(X, y, 0.0, [1, 0.01, 0.1])
+    plot.coefficient_path(path, ax=ax)
+    assert sorted(legend(ax)) == ["x0 (cat)", "x0 (dog)", "x0 (hen)"]
+    dog = ax.lines[legend(ax).index("x0 (dog)")]
+    assert_allclose(dog.get_data(), [[0.01, 0.1, 1], path.coefs[[1, 2, 0], 1]])
+    ax.clear()
+    model = LogisticRegressionCV(Cs=path.Cs, cv=2).fit(X, y)
+    plot.cv_curve(model, ax=ax)
+    assert_allclose(ax.lines[0].get_data(), [[0.01, 0.1, 1], model.scores_.mean(axis=0)[0, [1, 2, 0]]])
+
+
+def test_the_history_ends_at_the_last_iteration_and_a_stream_has_none(ax):
+    X, y = [[0.0], [1], [2], [3]], [0, 1, 0, 1]
+    model = LogisticRegression().fit(X, y)
+    assert plot.loss_history(model, x="iteration", ax=ax).lines[0].get_xdata()[-1] == model.n_iter_[0]
+    with pytest.raises(ValueError, match="no history"):
+        plot.loss_history(model.partial_fit(X, y), ax=ax)
+
+
+@pytest.mark.parametrize("draw", [plot.coefficient_path, plot.cv_curve, plot.odds_ratios, plot.loss_history])
+def test_the_wrong_object_is_refused(ax, draw):
+    with pytest.raises(ValueError, match="This plot needs"):
+        draw(LogisticRegression(), ax=ax)
