@@ -157,6 +157,8 @@ def write(
             except Unstorable as error:
                 raise ValueError(f"Cannot save {name}: {error}.") from None
     target = Path(os.path.realpath(path))  # a link goes on pointing at the model
+    if not target.parent.is_dir():  # the system's own error would name the draft
+        raise FileNotFoundError(f"Cannot save {path}: there is no folder {target.parent}.")
     draft = target.with_name(f".fastlogreg-{secrets.token_hex(8)}.part")
     try:
         with open(draft, "xb") as file:

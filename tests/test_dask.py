@@ -14,7 +14,7 @@ import scipy.sparse as sp
 from distributed import Client
 from reference import make_data, optimum, reached
 
-from fastlogreg import LogisticRegression
+from fastlogreg import Encoder, LogisticRegression, LogisticRegressionCV
 from fastlogreg.data.partitioned import PartitionedRows
 
 LAYOUTS = {
@@ -104,3 +104,11 @@ fastlogreg.LogisticRegression().fit(X, y).fit_batches(lambda: [(X, y)]).score(X,
 assert "dask" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_what_needs_rows_in_memory_refuses_a_collection():
+    frame, y = pd.DataFrame({"a": np.arange(12.0), "b": np.arange(12.0) % 5}), np.arange(12) % 2
+    lazy, tuned = dd.from_pandas(frame, 2), LogisticRegressionCV(Cs=2, cv=2, scoring="roc_auc").fit(frame, y)
+    for call in (LogisticRegression().fit(frame, y).partial_fit, tuned.fit, tuned.score, Encoder().fit):
+        with pytest.raises(ValueError, match="needs X in memory"):
+            call(lazy, y)

@@ -126,3 +126,29 @@ def test_raw_census_table():
     y = X.pop("income")
     expected = one_hot_pipeline([c for c in X if X[c].dtype.kind != "i"]).fit(X, y).predict_proba(X)
     assert_allclose(LogisticRegression(tol=1e-8).fit(X, y).predict_proba(X), expected, atol=1e-4)
+
+
+def numbered(n=40):
+    rng = np.random.default_rng(0)
+    return pd.DataFrame(rng.normal(size=(n, 3))), pd.Series(rng.integers(2, size=n))
+
+
+@pytest.mark.parametrize("method", ["fit", "partial_fit", "score"])
+def test_an_index_in_another_order_draws_a_warning(method):
+    X, y = numbered()
+    call, shuffled = getattr(LogisticRegression().fit(X, y), method), y.sample(frac=1, random_state=0)
+    with pytest.warns(UserWarning, match="y has the index of X in another order"):
+        call(X, shuffled)
+    with pytest.warns(UserWarning, match="sample_weight has the index"):
+        call(X, y, sample_weight=shuffled + 1)
+    call(X.loc[shuffled.index], shuffled)
+    call(X, y.set_axis(y.index + 1))
+    call(X, y.set_axis(y.index // 2))
+
+
+def test_columns_that_can_only_be_taken_by_position_draw_a_warning():
+    X, y = numbered()
+    with pytest.warns(UserWarning, match="numbered out of order"):
+        LogisticRegression().fit(X, y).predict(X[[2, 0, 1]])
+    with pytest.warns(UserWarning, match="does not have valid feature names"):
+        LogisticRegression().fit(X.rename(columns=str), y).partial_fit(X.to_numpy(), y)

@@ -257,3 +257,14 @@ def test_a_stream_goes_on_after_loading(path):
     twin.partial_fit(X[5000:], y[5000:])
     assert twin.weight_seen_ == 6000
     assert_allclose(twin.coef_, LogisticRegression(C=1e-3).fit(X, y).coef_, atol=0.05)
+
+
+def test_a_generator_is_left_out_with_a_warning(path):
+    model = LogisticRegression(random_state=np.random.default_rng(0)).fit(X, y)
+    with pytest.warns(UserWarning, match="default random_state, because a Generator"):
+        assert_array_equal(reloaded(model, path).coef_, model.coef_)
+
+
+def test_a_missing_folder_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no folder .*absent"):
+        LogisticRegression().fit(X, y).save(tmp_path / "absent" / "model.flr")

@@ -15,14 +15,14 @@ from fastlogreg.data.sparse_coef import with_dense_coef
 from fastlogreg.estimators.export import as_sklearn
 from fastlogreg.estimators.settings import coefficient_names, resolve_penalty
 from fastlogreg.inputs.arrays import check_matrix, check_offsets
-from fastlogreg.inputs.frames import is_dask, is_frame
+from fastlogreg.inputs.frames import is_dask, is_frame, warn_if_misaligned
 from fastlogreg.inputs.notices import warn
 from fastlogreg.inputs.problem import Problem
 from fastlogreg.kernels.link import LOG_PROBABILITIES, MARGINS, PROBABILITIES
 from fastlogreg.metrics import accuracy
 
-# Parameters that may hold code. They steer only the choice of a penalty, so a model is saved without them.
-SEARCH_PARAMETERS = ("cv", "scoring")
+# Parameters that may hold any object. No prediction depends on them, so a model can be saved without them.
+DISPENSABLE_PARAMETERS = ("cv", "scoring", "random_state")
 PREDICTED_WITH = ("classes_", "encoder_", "needs_offset_")  # besides the coefficients
 
 
@@ -77,6 +77,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
             from fastlogreg.inputs.dask_blocks import mean_score
 
             return mean_score(self._for_workers().score, X, y, sample_weight, offset)
+        warn_if_misaligned(X, y=y, sample_weight=sample_weight, offset=offset)
         return accuracy(y, self.predict(X, offset=offset), sample_weight=sample_weight)
 
     def sparsify(self) -> Self:
@@ -103,7 +104,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         self._check_fitted()
         kind = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("fastlogreg."))
         parameters = {name: getattr(self, name) for name in inspect.signature(kind).parameters}
-        for name in SEARCH_PARAMETERS:
+        for name in DISPENSABLE_PARAMETERS:
             try:
                 storage.encode(parameters.get(name), {})
             except storage.Unstorable as error:
@@ -192,6 +193,14 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
                 "features as input."
             )
 
+    def _warn_if_names_are_lost(self, encoder: Any) -> None:
+        """For an X that does not go through the encoder."""
+        if encoder and hasattr(encoder, "feature_names_in_"):
+            warn(
+                f"X does not have valid feature names, but {type(self).__name__} was fitted with feature "
+                "names. Its columns are taken in order."
+            )
+
     def _predict(self, X: Any, offset: Any, kind: int) -> np.ndarray:
         coef, intercept = self._stored_coefficients()
         if offset is None and getattr(self, "needs_offset_", False):
@@ -204,11 +213,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         else:
             X = check_matrix(X)
             self._check_width(X.shape[1], coef.shape[1])
-            if encoder and hasattr(encoder, "feature_names_in_"):
-                warn(
-                    f"X does not have valid feature names, but {type(self).__name__} was fitted with feature "
-                    "names. Its columns are taken in order."
-                )
+            self._warn_if_names_are_lost(encoder)
             if type(coef) is not np.ndarray:
                 X, coef = with_dense_coef(X, coef, self.n_jobs)
         offsets = check_offsets(offset, X.shape[0], len(intercept))

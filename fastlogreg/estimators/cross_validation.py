@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fastlogreg.data.memory import MemoryRows
 from fastlogreg.estimators.classifier import LinearClassifier
 from fastlogreg.estimators.fitting import (
     centred,
@@ -22,6 +21,7 @@ from fastlogreg.estimators.settings import FLAGS, Settings, require
 from fastlogreg.estimators.summarising import Summarising
 from fastlogreg.inputs.arrays import check_length, check_weights
 from fastlogreg.inputs.encoder import Encoder
+from fastlogreg.inputs.frames import refuse_dask
 from fastlogreg.inputs.labels import encode_labels
 from fastlogreg.inputs.notices import warn
 from fastlogreg.inputs.problem import Outcomes, Problem, read_outcomes, read_problem
@@ -56,7 +56,8 @@ class LogisticRegressionCV(Summarising, LinearClassifier):
     one_standard_error : bool, default=False
         Take the smallest C whose mean score is within one standard error of the best.
     refit : bool, default=True
-        Fit all rows with the chosen penalty. If False, average each fold's best model.
+        Fit all rows with the chosen penalty. If False, average each fold's best model, and
+        `solver_` is "average".
     penalty : {"auto", "l1", "l2", "elasticnet"}, default="auto"
         "l1" and "l2" override `l1_ratios`.
     use_legacy_attributes : False
@@ -153,10 +154,9 @@ class LogisticRegressionCV(Summarising, LinearClassifier):
         Cs, ratios = check_Cs(self.Cs), self._l1_ratios()
         scorer = scorer_of("neg_log_loss" if self.scoring is None else self.scoring)
         settings = path_settings(self, Cs, ratios[0])
+        refuse_dask(X, "LogisticRegressionCV", "Choose C on a sample of the rows.")
         problem = read_problem(X, y, settings.reading, sample_weight, offset, trials)
         rows = problem.rows
-        if not isinstance(rows, MemoryRows):
-            raise ValueError("LogisticRegressionCV needs X in memory. Choose C on a sample of the rows.")
         outcomes = read_outcomes(np.asarray(y).ravel(), sample_weight, trials)
         with fitting(rows) as progress:
             Cs = grid(Cs, problem, settings, ratios)
@@ -165,7 +165,7 @@ class LogisticRegressionCV(Summarising, LinearClassifier):
             at_ratio, at_C = self._choose(search.scores, Cs)
             mean = search.paths[folds, at_ratio, at_C].mean(axis=0)
             settings = replace(settings, C=float(Cs[at_C].mean()), l1_ratio=float(ratios[at_ratio].mean()))
-            result = Result(centred(rows, mean[:, :-1], mean[:, -1]), Status.CONVERGED, str(settings.solver))
+            result = Result(centred(rows, mean[:, :-1], mean[:, -1]), Status.CONVERGED, "average")
             if self.refit:
                 penalty = settings.penalty(problem)
                 result = solve(rows, penalty, result.coef, settings.stop, progress, settings.solver)
@@ -192,6 +192,7 @@ class LogisticRegressionCV(Summarising, LinearClassifier):
         """The score that `scoring` names; the accuracy if that is None."""
         if self.scoring is None:
             return super().score(X, y, sample_weight, offset=offset)
+        refuse_dask(X, "A score other than the accuracy", "Compute the predictions, and score those.")
         scorer, margins = scorer_of(self.scoring), self.decision_function(X, offset=offset)
         if not isinstance(scorer, str):
             fitted = {name: getattr(self, name) for name in ("coef_", "intercept_", "classes_", "encoder_")}

@@ -11,7 +11,7 @@ from fastlogreg.estimators.settings import Settings, schedule_of
 from fastlogreg.estimators.stream import Stream
 from fastlogreg.inputs.arrays import check_length, check_matrix
 from fastlogreg.inputs.encoder import Encoder
-from fastlogreg.inputs.frames import is_frame
+from fastlogreg.inputs.frames import is_frame, refuse_dask, warn_if_misaligned
 from fastlogreg.inputs.increments import read_classes, read_increment
 from fastlogreg.inputs.problem import check_size
 
@@ -69,6 +69,9 @@ class OnlineClassifier(LinearClassifier):
             Every label that the stream may hold. Required in the first call.
         sample_weight : array of shape (n_samples,), default=None
         """
+        if type(X) is not np.ndarray:
+            refuse_dask(X, "partial_fit", "Use `fit`, or pass one computed block at a time.")
+            warn_if_misaligned(X, y=y, sample_weight=sample_weight)
         known = self.__dict__
         stream, parameters = known.get("_stream"), [known[name] for name in PARAMETERS]
         if stream and all(map(is_, parameters, self._checked)):
@@ -90,6 +93,8 @@ class OnlineClassifier(LinearClassifier):
             X = encoder.learn_transform(X, sample_weight, settings.reading.drop_reference)
         elif encoder and (is_frame(X) or not encoder.passes_through):
             X = encoder.encode(X)
+        else:
+            self._warn_if_names_are_lost(encoder)
         X = check_matrix(X)
         check_size(X.shape, len(classes))
         check_length(labels, X.shape[0], "y")

@@ -17,9 +17,7 @@ def null_loss(problem: Problem, stop: Stop) -> float:
     rows = problem.rows
     ridge = Penalty.on_features(rows.n_features, 0, 1)
     return (
-        rows.evaluate(fully_shrunk(rows, ridge, stop)).loss
-        if problem.has_offset
-        else newton.null_loss(rows)
+        rows.evaluate(fully_shrunk(rows, ridge, stop)).loss if problem.has_offset else newton.null_loss(rows)
     )
 
 

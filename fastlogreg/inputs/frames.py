@@ -13,10 +13,14 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from fastlogreg.inputs.notices import warn
+
 # Each row's index into a list of values. The list starts with None, for gaps, and may repeat a value.
 Factors = tuple[np.ndarray, list[Any]]
 # pandas' sparse columns are read as dense ones, up to 2 GB of them.
 _MAX_DENSIFIED_CELLS = 2**28
+# Two indexes of different rows almost always show it within this many labels.
+_PEEKED_LABELS = 64
 
 
 class Kind(Enum):
@@ -43,6 +47,29 @@ def is_dask(X: Any) -> bool:
     return type(X) is not np.ndarray and hasattr(type(X), "to_delayed")
 
 
+def refuse_dask(X: Any, user: str, remedy: str) -> None:
+    """NumPy would otherwise load it all, and drop its column names."""
+    if is_dask(X):
+        raise ValueError(f"{user} needs X in memory, but it is a Dask collection. {remedy}")
+
+
+def warn_if_misaligned(X: Any, **per_row: Any) -> None:
+    """pandas pairs rows by index, so its users may expect that of a fit, which pairs them by position."""
+    if not (pandas := sys.modules.get("pandas")) or not isinstance(X, pandas.DataFrame):
+        return
+    for name, values in per_row.items():
+        if not isinstance(values, pandas.Series | pandas.DataFrame) or len(values) != len(X):
+            continue
+        ours, theirs = X.index, values.index
+        if ours.equals(theirs) or not all(label in ours for label in theirs[:_PEEKED_LABELS]):
+            continue
+        if theirs.is_unique and theirs.isin(ours).all():
+            warn(
+                f"{name} has the index of X in another order, but rows are paired by position. Pass "
+                f"`{name}.loc[X.index]` to pair them by index, or `{name}.to_numpy()` if they are in order."
+            )
+
+
 def _is_record_batch(X: Any) -> bool:
     """What Parquet readers yield. narwhals does not know it, but it is an Arrow table of one chunk."""
     return isinstance(X, getattr(sys.modules.get("pyarrow"), "RecordBatch", ()))
@@ -51,6 +78,7 @@ def _is_record_batch(X: Any) -> bool:
 def read(X: Any) -> "Table":
     """The table behind a data frame or a two-dimensional array."""
     if not is_frame(X):
+        refuse_dask(X, "An Encoder", "Pass it straight to the model.")
         return ArrayTable(X)
     from narwhals import dependencies, from_native
 
@@ -143,6 +171,13 @@ class ArrayTable(Table):
 class PandasTable(Table):
     def __init__(self, frame: Any) -> None:
         super().__init__(frame, frame.columns.tolist())
+        if self.names and type(self.names[0]) is int:
+            in_order = list(range(len(self.names)))
+            if self.names != in_order and set(self.names) == set(in_order):
+                warn(
+                    "X's columns are numbered out of order, but only strings count as names, so they are "
+                    "taken by position. To match them by label, use `X.columns = X.columns.astype(str)`."
+                )
 
     @cached_property
     def _dtypes(self) -> list[Any]:

@@ -10,7 +10,7 @@ from fastlogreg.data.memory import MemoryRows, class_totals_of, make_target
 from fastlogreg.data.rows import Rows
 from fastlogreg.inputs.arrays import check_length, check_matrix, check_offsets, check_weights, per_row
 from fastlogreg.inputs.encoder import Encoder
-from fastlogreg.inputs.frames import is_dask, is_frame
+from fastlogreg.inputs.frames import is_dask, is_frame, warn_if_misaligned
 from fastlogreg.inputs.labels import as_labels, encode_labels
 
 # The most numbers that a fit may keep for rows × classes or features × classes: 32 GB of float64.
@@ -133,6 +133,7 @@ def read_problem(
         from fastlogreg.inputs.dask_blocks import read_dask
 
         return read_dask(X, y, reading, sample_weight, offset, trials)
+    warn_if_misaligned(X, y=y, sample_weight=sample_weight, offset=offset, trials=trials)
     outcomes, encoder = read_outcomes(y, sample_weight, trials), None
     if reading.encodes(X):
         check_length(outcomes.labels, len(X), "y")
