@@ -121,7 +121,8 @@ def test_tol_zero_stops_at_round_off_and_the_history_leads_there(shape, l1_ratio
     X, y = data(shape)
     model = optimal_fit(X, y, l1_ratio=l1_ratio, tol=0, within=1e-12)
     objectives, passes, seconds = (model.history_[key] for key in ("objective", "passes", "seconds"))
-    assert len(objectives) == len(passes) == len(seconds) == model.n_iter_[0] + 1
+    assert len(objectives) == len(passes) == len(seconds)
+    assert model.n_iter_[0] == max(1, len(objectives) - 1)
     assert (np.diff(objectives) <= 1e-13 * objectives[0]).all()
     assert objectives[-1] == pytest.approx(reached(model, X, y))
     assert (np.diff(passes) > 0).all() and passes[-1] <= model.n_passes_
