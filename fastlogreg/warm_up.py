@@ -74,5 +74,7 @@ def exercise(X: Any, n_classes: int, rng: np.random.Generator) -> None:
         LogisticRegression(l1_ratio=l1_ratio, solver="sgd", max_iter=MOST_EPOCHS).fit(X, y)
     LogisticRegression(solver="cd", max_iter=MOST_EPOCHS).fit(X, y)
     if X.shape[0] > X.shape[1]:
-        LogisticRegression(max_iter=MOST_ITERATIONS).fit_batches(lambda: [(X, y)])
+        LogisticRegression(solver="sgd", batch_size=len(y), max_iter=MOST_EPOCHS).fit(X, y)
+        by_column = X if sp.issparse(X) else np.asfortranarray(X)  # as data frames are
+        LogisticRegression(max_iter=MOST_ITERATIONS).fit_batches(lambda: [(X, y), (by_column, y)])
         regularization_path(X, y, 0.0, NEIGHBOURING_CS, max_iter=MOST_ITERATIONS)

@@ -83,7 +83,8 @@ def precompiled():
         model.set_params(l1_ratio=1).fit(X, y).predict_log_proba(X)
         LogisticRegression(solver="sgd").fit(X, y).partial_fit(X[:1], y[:1]).predict(X)
         LogisticRegression(learning_rate=0.1).partial_fit(X, y, np.unique(y)).predict(X)
-        LogisticRegression().fit_batches(lambda X=X, y=y: [(X[:100], y[:100]), (X[100:], y[100:])])
+        LogisticRegression(solver="sgd", batch_size=len(y)).fit(X, y)
+        LogisticRegression().fit_batches(lambda X=X, y=y: [(X, y), (np.asfortranarray(X), y)])
         LogisticRegressionCV(cv=2).fit(X, y)
         LogisticRegression(penalty=None).fit(X, y).summary(X, y)
     assert sum(kernels_in_memory()) == before
