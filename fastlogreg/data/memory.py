@@ -236,6 +236,10 @@ class MemoryCurvature(Curvature):
 
     def matrix(self, n_terms: float = np.inf, lower_bound: bool = False) -> np.ndarray:
         rows, n_outputs, size = self.rows, len(self.state), self.rows.n_features + 1
+        if size == 1 and n_outputs > 1:  # intercepts alone: one matrix product replaces a scan for each pair
+            pairs = (self.state * (rows.weights * rows.has_intercept)) @ self.state.T
+            np.fill_diagonal(pairs, 0)
+            return np.diag(pairs.sum(axis=0)) - pairs
         pairs = CLASS_PAIR if n_outputs == 1 else np.transpose(np.triu_indices(n_outputs, 1)).copy()
         all_terms = rows.n_rows * len(pairs)
         n_terms, width = min(n_terms, all_terms), padded(size)

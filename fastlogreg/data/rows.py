@@ -75,6 +75,10 @@ class Rows(ABC):
         return self.order == "F"
 
     @property
+    def mean_weight(self) -> float:
+        return float(self.class_totals.sum()) / self.n_rows
+
+    @property
     def n_outputs(self) -> int:
         return 1 if len(self.class_totals) == 2 else len(self.class_totals)
 

@@ -25,7 +25,7 @@ class LogisticRegression(Summarising, OnlineClassifier):
     Parameters
     ----------
     penalty : {"auto", "l1", "l2", "elasticnet", None}, default="auto"
-        "auto" follows `C` and `l1_ratio`; the others override them.
+        "auto" follows `l1_ratio`, and the others override it. None also overrides `C`.
     C : float, default=1.0
         The inverse of the penalty's strength; `np.inf` means no penalty.
     l1_ratio : float, default=0.0

@@ -1,1 +1,1 @@
-"""Optimisers, one a file. They see rows only through `data`."""
+"""Optimisers. `choice` picks one; none knows of class labels or of how the user stored X."""

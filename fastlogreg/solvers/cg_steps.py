@@ -10,7 +10,7 @@ from fastlogreg.solvers.conjugate import conjugate_gradients
 from fastlogreg.solvers.duality import loss_gap, penalty_gap, prove
 from fastlogreg.solvers.hessian_steps import HessianSteps, hessian_passes
 from fastlogreg.solvers.model import Model
-from fastlogreg.solvers.newton import Point, Proposal
+from fastlogreg.solvers.newton import Point, Proposal, Stepper
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.preconditioner import Preconditioner
 from fastlogreg.solvers.stopping import HESSIAN_LIMIT
@@ -18,8 +18,8 @@ from fastlogreg.solvers.sweeps import ColumnSweeps, GradientSteps
 
 # The most passes spent on one step.
 MAX_WORK = 2000
-# A Hessian takes over once the steps have cost this many of them, and this many passes.
-PATIENCE, LEAST_WORK = 10, 100
+# A Hessian takes over once the steps have cost this many of them, and this many passes; or after this many.
+PATIENCE, LEAST_WORK, MOST_STEPS = 10, 100, 30
 # Under L1 most of the work is the proof, for which one or two Hessians are enough.
 NONSMOOTH_PATIENCE = 1
 # A step is good enough when an iteration adds less than a share of its decrease that lies between these.
@@ -36,17 +36,15 @@ FIRST_SWEEPS = 2
 FACE_SOLVED = 1e-3
 
 
-class ConjugateSteps:
-    with_matrix = False
-
+class ConjugateSteps(Stepper):
     def __init__(self, rows: Rows, penalty: Penalty, by_columns: bool, proven: bool) -> None:
-        self.exact: HessianSteps | None = None
+        self.fallback: HessianSteps | None = None
         self.rows, self.penalty, self.proven = rows, penalty, proven
         self.method = "cd" if by_columns else "newton"
-        self.bounded = proven and rows.n_outputs * (len(penalty.free_features) + 1) <= HESSIAN_LIMIT
-        self.caution = CAUTION if proven and not self.bounded else 1
+        self.has_dual = proven and rows.n_outputs * (len(penalty.free_features) + 1) <= HESSIAN_LIMIT
+        self.caution = CAUTION if proven and not self.has_dual else 1
         self.preconditioner = Preconditioner(rows, penalty)
-        self.work, self.max_work = 0.0, float(MAX_WORK)
+        self.n_steps, self.work, self.max_work = 0, 0.0, float(MAX_WORK)
         if rows.n_coefficients <= HESSIAN_LIMIT:
             patience = PATIENCE if penalty.is_smooth else NONSMOOTH_PATIENCE
             self.max_work = min(MAX_WORK, max(LEAST_WORK, patience * hessian_passes(rows)))
@@ -54,20 +52,22 @@ class ConjugateSteps:
 
     def retry(self) -> bool:
         return (
-            self.exact.retry() if self.exact else self.use_hessian() or self.preconditioner.discard_blocks()
+            self.fallback.retry()
+            if self.fallback
+            else self.use_hessian() or self.preconditioner.discard_blocks()
         )
 
     def use_hessian(self) -> bool:
         """The way out when the conditioning defeats this method, or the penalty is too weak for a proof."""
         if self.rows.n_coefficients <= HESSIAN_LIMIT:
-            self.exact = HessianSteps(self.rows, self.penalty, self.method == "cd", self.proven)
-        return self.exact is not None
+            self.fallback = HessianSteps(self.rows, self.penalty, self.method == "cd", self.proven)
+        return self.fallback is not None
 
     def propose(self, point: Point, allowed_gap: float) -> Proposal:
-        if self.exact:
-            return self.exact.propose(point, allowed_gap)
+        if self.fallback:
+            return self.fallback.propose(point, allowed_gap)
         if (
-            self.bounded
+            self.has_dual
             and penalty_gap(self.penalty, point.coef, point.at.gradient, point.objective) <= allowed_gap
         ):
             proposal = prove(Model(self.penalty, point), self.penalty)
@@ -78,7 +78,7 @@ class ConjugateSteps:
         decrease = self.improve(model, allowed_gap)
         self.last = point.objective, decrease
         if (
-            self.bounded
+            self.has_dual
             and decrease <= LAST_STEP_GAPS * allowed_gap
             and self.could_be_last(model, allowed_gap)
         ):
@@ -95,10 +95,11 @@ class ConjugateSteps:
                 proposal = Proposal(proposal.step, CAUTION * abs(model.decrease()))
         else:
             proposal = Proposal(
-                model.x - point.coef, np.inf if self.bounded else self.caution * decrease, exact=True
+                model.x - point.coef, np.inf if self.has_dual else self.caution * decrease, exact=True
             )
         self.work += model.work
-        if self.work > self.max_work:
+        self.n_steps += 1
+        if self.work > self.max_work or self.n_steps > MOST_STEPS:
             self.use_hessian()
         return proposal
 
@@ -110,7 +111,12 @@ class ConjugateSteps:
                 2 * self.radius if share > 0.9 else self.radius if share > 0.6 else max(self.radius / 4, 1)
             )
         with np.errstate(divide="ignore"):
-            room = np.append(self.radius / self.rows.reach[:-1], np.inf)
+            # One huge cell sets a column's reach, so a small share of a standard error is always allowed too.
+            size = np.minimum(
+                self.rows.reach, 10 * np.sqrt(self.preconditioner.diagonal + self.penalty.l1**2)
+            )
+            room = self.radius / size
+        room[:, -1] = np.inf
         lower, upper = self.penalty.lower, self.penalty.upper
         return replace(
             self.penalty,
@@ -142,7 +148,7 @@ class ConjugateSteps:
         while model.work <= self.max_work:
             before = model.decrease() if gains else 0.0
             if n_sweeps:
-                self.sweep(model, n_sweeps, lambda gain: enough(gain) and False)
+                self.sweep(model, n_sweeps, gains.append)
             if conjugate_gradients(model, self.preconditioner, lambda x, slope, gain: enough(gain)):
                 break
             if model.decrease() - before <= LOOSEST_FORCING * before:
@@ -184,7 +190,7 @@ class ConjugateSteps:
             n_sweeps = FIRST_SWEEPS if settled else 3 * n_sweeps
             self.sweep(model, min(n_sweeps, int(self.max_work - model.work) + 1), lambda gain: False)
 
-    def sweep(self, model: Model, limit: int, enough: Callable[[float], bool]) -> None:
+    def sweep(self, model: Model, limit: int, enough: Callable[[float], bool | None]) -> None:
         sweeps = (ColumnSweeps if self.method == "cd" else GradientSteps)(model, self.preconditioner)
         steps = sweeps.steps()
         best = next(steps)

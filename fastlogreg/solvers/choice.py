@@ -18,7 +18,6 @@ from fastlogreg.solvers.small import small_fit
 from fastlogreg.solvers.stopping import (
     HESSIAN_LIMIT,
     ROUND_OFF,
-    STANDARD_ERROR_GAP,
     Progress,
     Result,
     Status,
@@ -37,6 +36,7 @@ NONSMOOTH_FEW_COEFFICIENTS, NONSMOOTH_HESSIAN_PASSES = 600, 30
 # A fit starts from that of a sample this many times smaller, if that has enough rows for each coefficient.
 SAMPLE_RATIO, SAMPLE_ROWS_PER_COEFFICIENT, SMALLEST_SAMPLE = 12, 12, 2000
 SAMPLE_ITERATIONS = 25
+# With fewer columns, a working set saves less than its extra rounds cost.
 WORKING_SET_FEATURES = 200
 # A column visits rows at random, which is quick while they fit in the cache. Gradient steps stream them.
 SWEPT_ROWS = 100_000
@@ -89,8 +89,7 @@ def descend(
         if with_hessian and rows.n_terms * rows.costs[1] <= TEXTBOOK_COST and isinstance(solver, str):
             stop = replace(stop, relative_gap=ROUND_OFF)
         elif penalty.is_smooth:
-            mean_weight = rows.class_totals.sum() / rows.n_rows
-            stop = replace(stop, absolute_gap=STANDARD_ERROR_GAP * min(1, mean_weight))
+            stop = stop.within_standard_errors(rows)
     stepper: Stepper
     if with_hessian:
         stepper = HessianSteps(rows, penalty, solver == "cd", stop.proven)

@@ -8,6 +8,7 @@ from fastlogreg.data.rows import Rows
 from fastlogreg.solvers.choice import solve
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.stopping import Progress, Stop
+from fastlogreg.solvers.working_set import widened
 
 # Keeps round-off from letting a coefficient in at the very start of an L1 path.
 JUST_BEFORE = 1 - 1e-9
@@ -35,8 +36,7 @@ def fully_shrunk(rows: Rows, unit: Penalty, stop: Stop) -> np.ndarray:
     subset = np.flatnonzero(kept)
     few, held = rows.columns(subset), replace(unit, lower=lower, upper=upper).columns(subset)
     coef = np.zeros((rows.n_outputs, rows.n_features + 1))
-    coef[:, np.append(subset, -1)] = solve(few, held, None, replace(stop, relative_gap=0), Progress(few)).coef
-    return coef
+    return widened(solve(few, held, None, replace(stop, relative_gap=0), Progress(few)), subset, coef).coef
 
 
 def useful_range(rows: Rows, unit: Penalty, stop: Stop) -> tuple[float, float]:

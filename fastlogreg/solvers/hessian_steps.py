@@ -8,14 +8,15 @@ import numpy as np
 from scipy.linalg import blas
 
 from fastlogreg.data.rows import Rows
-from fastlogreg.solvers.newton import Point, Proposal, is_safe
+from fastlogreg.solvers.newton import Point, Proposal, Stepper, is_safe
 from fastlogreg.solvers.penalty import Penalty
-from fastlogreg.solvers.quadratic import cholesky, coordinate_step, solve_factored, with_ridge
+from fastlogreg.solvers.quadratic import best_step, with_ridge
 
 # A sample errs by about √(coefficients / terms), so this many give a step that is right to a fifth.
 TERMS_PER_COEFFICIENT = 30
 # Beyond that, a Hessian may cost this share of a pass; and any Hessian this cheap is exact.
 PASS_SHARE = 0.15
+# Of deciding whether to draw one term, in the units of `Rows.costs`.
 LOT_COST = 20
 NEGLIGIBLE_COST = 3e7
 # The Hessian is drawn afresh when a step leaves more than this share of the gap, or than a fresh one would.
@@ -35,7 +36,7 @@ def hessian_passes(rows: Rows) -> float:
     return (fixed_cost(rows) + min(rows.n_terms, TERMS_PER_COEFFICIENT * size) * term_cost) / pass_cost
 
 
-class HessianSteps:
+class HessianSteps(Stepper):
     def __init__(self, rows: Rows, penalty: Penalty, by_coordinates: bool, proven: bool) -> None:
         self.rows, self.penalty, self.proven = rows, penalty, proven
         self.by_coordinates = by_coordinates or not penalty.is_smooth
@@ -47,7 +48,7 @@ class HessianSteps:
         self.terms_per_pass = pass_cost / term_cost
         if self.with_matrix or self.n_terms > rows.n_terms / 2:
             self.n_terms = np.inf
-        self.bound_margin = BOUND_MARGIN
+        self.bound_margin, self.sampling_floor = BOUND_MARGIN, rows.n_coefficients * rows.mean_weight
         self.matrix = np.empty((0, 0))
         self.last: tuple[np.ndarray, np.ndarray, float] | None = None  # coefficients, slope and estimated gap
 
@@ -63,11 +64,11 @@ class HessianSteps:
             step, gap = self.step(self.matrix, slope, point)
             poor = max(POOR_PROGRESS, min(0.1, 5 * self.rows.n_coefficients / self.n_terms))
             stale = gap > max(poor * self.last[2], allowed_gap * self.n_terms / self.rows.n_terms)
-            if stale and gap < self.rows.n_coefficients and gap > self.last[2] / 8:
-                self.n_terms *= 2  # so close to the optimum, it is the sample that is poor
         if stale:
             self.matrix = self.draw(point, self.n_terms)
             step, gap = self.step(self.matrix, slope, point)
+        if stale and self.last and self.last[2] / 8 < gap < self.sampling_floor:
+            self.n_terms *= 2  # so close to the optimum, it is the sample that is poor
         self.last = point.coef, slope, gap
         if not self.proven:
             return Proposal(step, gap)
@@ -96,12 +97,8 @@ class HessianSteps:
 
     def step(self, matrix: np.ndarray, slope: np.ndarray, point: Point) -> tuple[np.ndarray, float]:
         """The best step, and twice its decrease, which covers the curvature's change over a safe move."""
-        if self.by_coordinates:
-            step, decrease = coordinate_step(matrix, slope, point.coef, self.penalty)
-            return step, 2 * decrease
-        descent = -slope.ravel()
-        step = solve_factored(cholesky(matrix), descent)
-        return step.reshape(slope.shape), float(step @ descent)
+        step, decrease = best_step(matrix, slope, point.coef, self.penalty, self.by_coordinates)
+        return step, 2 * decrease
 
     def update(self, step: np.ndarray, change: np.ndarray) -> bool:
         """BFGS: make the matrix agree with the last change of slope. Fails if they disagree badly."""

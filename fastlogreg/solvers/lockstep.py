@@ -10,7 +10,7 @@ import numpy as np
 from fastlogreg.data.memory import MemoryRows
 from fastlogreg.data.several import SeveralModels
 from fastlogreg.solvers.penalty import Penalty
-from fastlogreg.solvers.quadratic import cholesky, coordinate_step, solve_factored, with_ridge
+from fastlogreg.solvers.quadratic import newton_step
 from fastlogreg.solvers.stopping import SAFE_MOVE, Stop
 
 # A Hessian serves many steps here, so it may cost this many passes; and it has at least this many terms.
@@ -30,15 +30,11 @@ class Candidate(NamedTuple):
     proven: bool
 
 
-def newton_step(
+def step_and_gap(
     hessian: np.ndarray, gradient: np.ndarray, coef: np.ndarray, penalty: Penalty
 ) -> tuple[np.ndarray, float]:
     """The step and twice its decrease, for one model's vectors. Overwrites `hessian`."""
-    matrix, slope = with_ridge(hessian, penalty), gradient + penalty.l2 * coef
-    if penalty.is_smooth:
-        step = solve_factored(cholesky(matrix), -slope)
-        return step, -float(step @ slope)
-    step, decrease = coordinate_step(matrix, slope[None], coef[None], penalty)
+    step, decrease = newton_step(hessian, gradient[None], coef[None], penalty)
     return step[0], 2 * decrease
 
 
@@ -58,7 +54,7 @@ class Lockstep:
             self.last = coef, at.gradient[0], at.curvature.matrix(self.n_terms)
         (_, gradient, hessian), starts = self.last, []
         for penalty in penalties:
-            step = newton_step(hessian.copy(), gradient, coef, penalty)[0]
+            step = step_and_gap(hessian.copy(), gradient, coef, penalty)[0]
             if not step @ hessian @ step <= NEAR**2 * self.total_curvature(hessian):
                 break
             starts.append(penalty.clip(coef + step))
@@ -85,7 +81,7 @@ class Lockstep:
                 hessian, total = several.least.matrix(self.n_terms), several.least.state.sum() or 1
             for k in moving.copy():
                 allowed[k] = self.stop.allowed_gap(losses[k] + penalties[k].value(coefs[k][None]))
-                step, gap = newton_step(
+                step, gap = step_and_gap(
                     hessian * (curvatures[k] / total), gradients[k], coefs[k], penalties[k]
                 )
                 worthwhile = allowed[k] * share / BOUND_MARGIN < gap < gaps[k] / 2
@@ -99,7 +95,7 @@ class Lockstep:
         bound = several.least.matrix(self.n_terms, lower_bound=True)
         steps = np.empty_like(coefs)
         for k, penalty in enumerate(penalties):
-            steps[k], gaps[k] = newton_step(bound.copy(), gradients[k], coefs[k], penalty)
+            steps[k], gaps[k] = step_and_gap(bound.copy(), gradients[k], coefs[k], penalty)
         return list(map(Candidate, coefs[:, None], losses, n_iter, (gaps <= allowed) & self.are_safe(steps)))
 
     def are_safe(self, steps: np.ndarray) -> np.ndarray:

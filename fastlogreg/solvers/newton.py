@@ -54,7 +54,8 @@ class Tangent(NamedTuple):
 
 class Stepper(Protocol):
     method: str
-    with_matrix: bool
+    with_matrix: bool = False  # whether each point should bring its Hessian along
+    plain: bool = False  # whether steps are taken as given, as gradient descent at the user's rate is
 
     def propose(self, point: Point, allowed_gap: float) -> Proposal: ...
 
@@ -122,9 +123,12 @@ def minimise(
         if gap <= ROUND_OFF * point.objective:
             # Only a tail is left, and round-off in the settled coefficients would hide its slope.
             step = step * (np.abs(step) * rows.reach > NEGLIGIBLE_MOVE)
-        plain = getattr(stepper, "plain", False)  # gradient descent at a rate that the user has set
         go_to = partial(visit, rows, penalty, with_matrix=stepper.with_matrix)
-        found = go_to(penalty.clip(point.coef + step)) if plain else line_search(go_to, penalty, point, step)
+        found = (
+            go_to(penalty.clip(point.coef + step))
+            if stepper.plain
+            else line_search(go_to, penalty, point, step)
+        )
         if found is None and not stepper.retry():
             return Result(point.coef, Status.STALLED, stepper.method)
         point = found or point

@@ -13,7 +13,7 @@ from fastlogreg.kernels.online import VALUE, Summary
 from fastlogreg.solvers.choice import sample_fit
 from fastlogreg.solvers.newton import Point, is_safe, line_search
 from fastlogreg.solvers.penalty import Penalty, inner
-from fastlogreg.solvers.quadratic import cholesky, coordinate_step, solve_factored, with_ridge
+from fastlogreg.solvers.quadratic import newton_step
 from fastlogreg.solvers.stopping import SAFE_MOVE
 
 # Rows gathered for one update: enough to judge columns by, and to pay for factoring a Hessian.
@@ -104,7 +104,7 @@ class BlockLearner:
             point = point if guess is None else min(point, visit(guess), key=lambda one: one.objective)
         for steps_left in range(MOST_STEPS, -1, -1):
             hessian = hessian if point.coef is coef else point.at.curvature.matrix(n_terms)
-            step, decrease = newton_step(hessian + prior, point, penalty)
+            step, decrease = newton_step(hessian + prior, point.at.gradient, point.coef, penalty)
             if is_settled(rows, point, step, decrease, trusted):
                 break
             if trusted:
@@ -131,14 +131,6 @@ def is_settled(rows: Rows, point: Point, step: np.ndarray, decrease: float, tame
         return False
     # A tame row is not extreme in all its columns at once.
     return bool(tame and np.linalg.norm(step * rows.reach) <= SAFE_MOVE) or is_safe(rows, point, step)
-
-
-def newton_step(hessian: np.ndarray, point: Point, penalty: Penalty) -> tuple[np.ndarray, float]:
-    matrix, slope = with_ridge(hessian, penalty), point.at.gradient + penalty.l2 * point.coef
-    if not penalty.is_smooth:
-        return coordinate_step(matrix, slope, point.coef, penalty)
-    step = -solve_factored(cholesky(matrix), slope.ravel()).reshape(slope.shape)
-    return step, -inner(step, slope) / 2
 
 
 def product(matrix: np.ndarray, coef: np.ndarray) -> np.ndarray:

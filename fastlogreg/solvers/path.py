@@ -1,7 +1,6 @@
 """Fits along a rising sequence of C, each started from those before it."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,8 @@ from fastlogreg.solvers.grid import at_C
 from fastlogreg.solvers.lockstep import Lockstep
 from fastlogreg.solvers.newton import null_loss, null_model
 from fastlogreg.solvers.penalty import Penalty
-from fastlogreg.solvers.stopping import STANDARD_ERROR_GAP, Progress, Result, Status, Stop
+from fastlogreg.solvers.stopping import Progress, Result, Status, Stop
+from fastlogreg.solvers.working_set import open_slopes, widened
 
 # The most models that share a pass.
 STRETCH = 12
@@ -73,11 +73,7 @@ class Path:
 
     def in_lockstep(self, rows: MemoryRows, Cs: np.ndarray, guide: np.ndarray | None) -> Iterator[Stage]:
         """For tall data: neighbouring models take their Newton steps together."""
-        stop = self.stop
-        if self.unit.is_smooth:
-            stop = replace(
-                stop, absolute_gap=STANDARD_ERROR_GAP * min(1, rows.class_totals.sum() / rows.n_rows)
-            )
+        stop = self.stop.within_standard_errors(rows) if self.unit.is_smooth else self.stop
         lockstep, done, last = Lockstep(rows, stop), 0, None if guide is None else guide[0]
         while done < len(Cs):
             penalties = [at_C(self.unit, C) for C in Cs[done : done + STRETCH]]
@@ -104,20 +100,15 @@ class Path:
         unit, first = self.unit, self.fit(Cs[0], None)
         yield first
         recent, done = [(Cs[0], first.result.coef)], 1
-        blocked = unit.lower[:-1] >= 0, unit.upper[:-1] <= 0
-
-        def pulls(gradients: np.ndarray) -> np.ndarray:
-            """The slopes that bounds do not block, of coefficients at zero."""
-            return np.abs(gradients[:, :-1]) * ~np.where(gradients[:, :-1] > 0, *blocked)
-
-        pull, missed = pulls(rows.evaluate(first.result.coef).gradient)[0], np.zeros(rows.n_features, bool)
+        pull = open_slopes(unit, rows.evaluate(first.result.coef).gradient)[0]
+        missed = np.zeros(rows.n_features, bool)
         while done < len(Cs):
             stretch = Cs[done : done + STRETCH]
             stretch = stretch[stretch <= SCREENED_SPAN * recent[-1][0]]
             if len(stretch) < 2:
                 stage = self.fit(Cs[done], recent[-1][1])
                 recent, done = [recent[-1], (Cs[done], stage.result.coef)], done + 1
-                pull = pulls(rows.evaluate(stage.result.coef).gradient)[0]
+                pull = open_slopes(unit, rows.evaluate(stage.result.coef).gradient)[0]
                 yield stage
                 continue
             likely = (pull >= unit.l1[:-1] / stretch[-1]) | (recent[-1][1][0, :-1] != 0) | missed
@@ -128,7 +119,7 @@ class Path:
             stages = list(narrow.one_by_one(stretch, [(C, coef[:, kept]) for C, coef in recent]))
             coefs = np.zeros((len(stages), rows.n_features + 1))
             coefs[:, kept] = [stage.result.coef[0] for stage in stages]
-            found = pulls(SeveralModels(rows).evaluate(coefs).gradients)
+            found = open_slopes(unit, SeveralModels(rows).evaluate(coefs).gradients)
             entering = (found > unit.l1[:-1] / stretch[:, None]) & ~likely
             missed = entering.any(axis=0)
             for C, stage, coef, pull_there, wrong in zip(
@@ -137,9 +128,8 @@ class Path:
                 if wrong.any():
                     missed |= likely
                     break
-                separated = None if stage.result.separated is None else subset[stage.result.separated]
                 recent, done, pull = [recent[-1], (C, coef[None])], done + 1, pull_there
-                yield stage._replace(result=replace(stage.result, coef=coef[None], separated=separated))
+                yield stage._replace(result=widened(stage.result, subset, coef[None]))
 
 
 def trend(recent: list[tuple[float, np.ndarray]], C: float) -> np.ndarray:

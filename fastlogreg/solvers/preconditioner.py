@@ -19,6 +19,7 @@ BLOCK_ENTRIES = 2**23
 BLOCK_DAMPING = 1e-4
 # A sparse column is worth a place in a block if this share of the rows have it.
 HEAVY_SHARE = 0.3
+# Rows that are not in memory lend a sample of this size, since each block would otherwise cost a pass.
 STREAM_SAMPLE = 100_000
 
 

@@ -49,10 +49,28 @@ def solve_factored(factor: np.ndarray, vector: np.ndarray) -> np.ndarray:
     return lapack.dpotrs(factor, vector, lower=True)[0]
 
 
+def best_step(
+    matrix: np.ndarray, slope: np.ndarray, coef: np.ndarray, penalty: Penalty, by_coordinates: bool = False
+) -> tuple[np.ndarray, float]:
+    """The step and the model's decrease, for a matrix and a slope that include the L2 penalty."""
+    if by_coordinates or not penalty.is_smooth:
+        return coordinate_step(matrix, slope, coef, penalty)
+    descent = -slope.ravel()
+    step = solve_factored(cholesky(matrix), descent)
+    return step.reshape(slope.shape), float(step @ descent) / 2
+
+
+def newton_step(
+    hessian: np.ndarray, gradient: np.ndarray, coef: np.ndarray, penalty: Penalty
+) -> tuple[np.ndarray, float]:
+    """`best_step` from the loss's own Hessian, which is overwritten, and gradient."""
+    return best_step(with_ridge(hessian, penalty), gradient + penalty.l2 * coef, coef, penalty)
+
+
 def coordinate_step(
     matrix: np.ndarray, slope: np.ndarray, coef: np.ndarray, penalty: Penalty
 ) -> tuple[np.ndarray, float]:
-    """The step and the model's decrease, for a matrix and a slope that include the L2 penalty.
+    """`best_step` under L1 or bounds.
 
     Coordinate descent finds which coefficients are held at zero or at a bound; Cholesky settles the others,
     which would take thousands of sweeps if they were correlated.

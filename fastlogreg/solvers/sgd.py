@@ -22,9 +22,8 @@ LEAST_CAUTION, RECOVERY = 1e-3, 1.1
 DIVERGED = 2
 
 
-class StochasticSteps:
+class StochasticSteps(Stepper):
     method = "sgd"
-    with_matrix = False
 
     def __init__(
         self, rows: Rows, penalty: Penalty, schedule: Schedule, max_iter: int, prover: Stepper, whiten: bool

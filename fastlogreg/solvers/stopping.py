@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 import numpy as np
@@ -31,7 +31,11 @@ class Stop:
     relative_gap: float
     max_iter: int
     absolute_gap: float = np.inf
-    proven: bool = True  # if not, an estimate of the gap will do, as it does for a starting point
+    proven: bool = True  # whether it must be; if not, an estimate will do, as it does for a starting point
+
+    def within_standard_errors(self, rows: Rows) -> "Stop":
+        """For smooth fits. Small weights must not loosen it: their standard errors mean nothing."""
+        return replace(self, absolute_gap=STANDARD_ERROR_GAP * min(1, rows.mean_weight))
 
     def allowed_gap(self, objective: float) -> float:
         return max(min(self.relative_gap * objective, self.absolute_gap), ROUND_OFF * objective)

@@ -37,7 +37,8 @@ def solve_on_working_sets(
         progress.record(point.objective)
         used = point.coef[:, :-1].any(axis=0) | (penalty.l1[:-1] == 0)
         with np.errstate(over="ignore"):  # an empty column is infinitely far from entering
-            urge = np.where(used, np.inf, excess_slope(penalty, point.at.gradient) / lengths)
+            excess = open_slopes(penalty, point.at.gradient).max(axis=0) - penalty.l1[:-1]
+            urge = np.where(used, np.inf, excess / lengths)
         outside = urge > 0
         outside[chosen] = False
         if proven and (not outside.any() or proven.status is Status.SEPARATED):
@@ -70,12 +71,10 @@ def widened(result: Result, subset: np.ndarray, coef: np.ndarray) -> Result:
     )
 
 
-def excess_slope(penalty: Penalty, gradient: np.ndarray) -> np.ndarray:
-    """Each feature's largest slope that its bounds do not block, less its L1 penalty."""
-    slope = np.maximum(
-        gradient.max(axis=0) * (penalty.lower < 0), -gradient.min(axis=0) * (penalty.upper > 0)
-    )
-    return (slope - penalty.l1)[:-1]
+def open_slopes(penalty: Penalty, gradient: np.ndarray) -> np.ndarray:
+    """The size of each feature's slope at zero, unless a bound blocks the way down."""
+    slopes = gradient[:, :-1]
+    return np.abs(slopes) * np.where(slopes > 0, penalty.lower[:-1] < 0, penalty.upper[:-1] > 0)
 
 
 def most_urgent(urge: np.ndarray, n_rows: int) -> np.ndarray:
