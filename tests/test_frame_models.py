@@ -16,7 +16,7 @@ from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
-from fastlogreg import Encoder, LogisticRegression
+from fastlogreg import Encoder, LogisticRegression, load
 
 pytestmark = pytest.mark.filterwarnings("error")
 ADULT = Path(__file__).parents[2] / "shared/data/adult.parquet"
@@ -146,9 +146,19 @@ def test_an_index_in_another_order_draws_a_warning(method):
     call(X, y.set_axis(y.index // 2))
 
 
+@pytest.mark.parametrize("labels", [[0, 1, 2], [2, 0, 1], [2019, 2020, 2021], [("a", 1), ("a", 2), ("b", 1)]])
+def test_labels_that_are_not_strings_undo_a_change_of_order(labels, tmp_path):
+    X, y = numbered()
+    X, plain = X.set_axis(pd.Index(labels), axis=1), LogisticRegression().fit(X.to_numpy(), y)
+    shuffled, expected = X.iloc[:, [1, 2, 0]], plain.predict_proba(X.to_numpy())
+    LogisticRegression().fit(X, y).save(tmp_path / "model")
+    for rows in (shuffled, X.to_numpy()):
+        np.testing.assert_allclose(load(tmp_path / "model").predict_proba(rows), expected)
+    with pytest.raises(ValueError, match="labels that are not strings"):
+        LogisticRegression().fit_batches(lambda: [(X[:20], y[:20]), (shuffled[20:], y[20:])])
+
+
 def test_columns_that_can_only_be_taken_by_position_draw_a_warning():
     X, y = numbered()
-    with pytest.warns(UserWarning, match="numbered out of order"):
-        LogisticRegression().fit(X, y).predict(X[[2, 0, 1]])
     with pytest.warns(UserWarning, match="does not have valid feature names"):
         LogisticRegression().fit(X.rename(columns=str), y).partial_fit(X.to_numpy(), y)

@@ -15,6 +15,7 @@ from fastlogreg.data.parts import Place
 from fastlogreg.data.sparse import SparseMatrix
 from fastlogreg.inputs.arrays import check_length, check_matrix, per_row
 from fastlogreg.inputs.columns import Columns, Name, as_level
+from fastlogreg.inputs.frames import read
 from fastlogreg.inputs.labels import encode_labels
 from fastlogreg.inputs.problem import Outcomes, Reading, read_outcomes
 from fastlogreg.kernels import hashing
@@ -112,6 +113,12 @@ def check_batch(batch: Batch, reading: Reading) -> CheckedBatch | None:
     outcomes = read_outcomes(y, sample_weight, trials)
     check_length(outcomes.labels, n_rows, "y")
     if reading.encodes(X):
+        table = read(X)
+        if not reading.learned and not table.is_named and table.names != list(range(len(table.names))):
+            raise ValueError(
+                "A batch has column labels that are not strings, so they cannot be matched across batches. "
+                "Use `X.columns = X.columns.astype(str)`."
+            )
         columns, names = (
             reading.learned.read_learned(X) if reading.learned else reading.new_encoder().read_unlearned(X)
         )

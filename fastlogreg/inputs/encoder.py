@@ -14,7 +14,7 @@ import scipy.sparse as sp
 from fastlogreg.compat import BaseEstimator, NotFittedError, TransformerMixin
 from fastlogreg.inputs.columns import Columns, Name, as_level, check_distinct, listing, names_of, read_columns
 from fastlogreg.inputs.features import Categorical, Numeric, learn_categorical
-from fastlogreg.inputs.frames import Table, read
+from fastlogreg.inputs.frames import ArrayTable, Table, is_frame, read
 from fastlogreg.inputs.layout import Coded, Layout, Unseen, missing_number
 from fastlogreg.inputs.notices import warn
 from fastlogreg.inputs.tally import Levels, Tally, tally_columns
@@ -56,6 +56,8 @@ class Encoder(TransformerMixin, BaseEstimator):
         The input column behind each output column.
     """
 
+    _labels: Sequence[str] = ()
+
     def __init__(
         self,
         categorical: str | Sequence[Name] = "auto",
@@ -72,6 +74,7 @@ class Encoder(TransformerMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Learn the columns and levels of X, leaving out rows of zero weight. `y` is ignored."""
+        self._labels = ()
         return self.from_tally(self.tally(X, sample_weight))
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray | sp.csr_array:
@@ -101,6 +104,7 @@ class Encoder(TransformerMixin, BaseEstimator):
         self, frame: Any, weights: Any = None, drop_reference: bool = False
     ) -> np.ndarray | sp.csr_array:
         """Learn from one table and return its matrix."""
+        self._labels = ()
         columns, tally = self._read_and_tally(frame, weights)
         layout = self._plan(tally, drop_reference, columns)
         matrix = layout.matrix(layout.code(columns))
@@ -166,13 +170,14 @@ class Encoder(TransformerMixin, BaseEstimator):
         }
         features = self._layout.features if hasattr(self, "_layout") else []
         columns = [{field.name: getattr(f, field.name) for field in fields(f)} for f in features]
-        return {"params": params, "columns": columns}
+        return {"params": params, "columns": columns, "labels": list(self._labels)}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
         """The encoder that `to_state` described."""
         params = state["params"]
         encoder = cls(**params | {"reference": params["reference"] and dict(params["reference"])})
+        encoder._labels = state.get("labels", ())
         features = [Categorical(**c) if "levels" in c else Numeric(**c) for c in state["columns"]]
         return encoder._adopt(Layout(features)) if features else encoder
 
@@ -206,6 +211,8 @@ class Encoder(TransformerMixin, BaseEstimator):
         self._check_parameters()
         table = read(frame)
         names = names_of(table)
+        if not table.is_named and is_frame(frame):
+            self._labels = list(map(repr, table.names))
         positions = {name: j for j, name in enumerate(names)}
         if absent := [name for name in self._declared() if name not in positions]:
             raise ValueError(f"categorical names {listing(absent)}, but X has the columns {listing(names)}.")
@@ -269,6 +276,8 @@ class Encoder(TransformerMixin, BaseEstimator):
         names = self._fitted_layout().names
         table = read(frame)
         in_order = list(range(len(names)))
+        if positions_by_label := self._by_label(table):
+            return table, positions_by_label
         if table.names == names:
             return table, in_order
         by_name = isinstance(names[0], str)
@@ -290,6 +299,14 @@ class Encoder(TransformerMixin, BaseEstimator):
                 "Its columns are taken in order."
             )
         return table, in_order
+
+    def _by_label(self, table: Table) -> list[int] | None:
+        """Labels that are not strings, such as years, are no names, but they do undo a change of order."""
+        if not self._labels or isinstance(table, ArrayTable):
+            return None
+        positions = {repr(label): j for j, label in enumerate(table.names)}
+        same = len(positions) == len(table.names) and sorted(positions) == sorted(self._labels)
+        return [positions[label] for label in self._labels] if same else None
 
     def _columns(self, table: Table, positions: list[int]) -> Columns:
         layout = self._layout

@@ -171,13 +171,6 @@ class ArrayTable(Table):
 class PandasTable(Table):
     def __init__(self, frame: Any) -> None:
         super().__init__(frame, frame.columns.tolist())
-        if self.names and type(self.names[0]) is int:
-            in_order = list(range(len(self.names)))
-            if self.names != in_order and set(self.names) == set(in_order):
-                warn(
-                    "X's columns are numbered out of order, but only strings count as names, so they are "
-                    "taken by position. To match them by label, use `X.columns = X.columns.astype(str)`."
-                )
 
     @cached_property
     def _dtypes(self) -> list[Any]:
