@@ -46,7 +46,9 @@ def solve_on_working_sets(
         if iteration == stop.max_iter:
             break
         promise = np.sum(urge[(urge > 0) & ~used] ** 2) / 2
-        final = proven or promise <= FINAL_GAPS * stop.allowed_gap(point.objective)
+        # A huge cell can make rough rounds stop at once, or overshoot, however much is promised.
+        stuck = iteration and (not outside.any() or point.objective >= progress.entries[-2][0])
+        final = proven or stuck or promise <= FINAL_GAPS * stop.allowed_gap(point.objective)
         if subset is None or outside.any():
             wanted = most_urgent(urge, rows.n_rows)
             chosen = np.union1d(chosen, wanted) if proven else wanted  # so that rounds cannot cycle
