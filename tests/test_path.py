@@ -93,7 +93,8 @@ def test_deviance_of_counts_is_measured_from_the_saturated_model():
     assert path.deviance[0] == pytest.approx(expected)
 
 
-def test_agrees_with_adelie():
+def test_agrees_with_adelie(monkeypatch):
+    monkeypatch.setenv("OMP_PROC_BIND", "false")  # or its import pins this process and its children to a core
     adelie = pytest.importorskip("adelie")
     X, y = make_data(300, 40)
     path = regularization_path(X, y, Cs=20)

@@ -15,7 +15,9 @@ pytestmark = pytest.mark.skipif(
 def run_host(name, layer, folder):
     settings = {"NUMBA_THREADING_LAYER": layer, "NUMBA_NUM_THREADS": "2", "PYTHONPATH": str(TESTS.parent)}
     command = [sys.executable, TESTS / "hosts.py", name]
-    done = subprocess.run(command, env=os.environ | settings, cwd=folder, capture_output=True, text=True)
+    done = subprocess.run(
+        command, env=os.environ | settings, cwd=folder, capture_output=True, text=True, timeout=300
+    )
     assert done.returncode == 0, done.stderr
 
 

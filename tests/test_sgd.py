@@ -166,7 +166,7 @@ def test_the_modelling_options_together(storage, rate):
 def test_a_warm_start_at_the_optimum_ends_at_once():
     X, y = make_data()
     model = LogisticRegression(warm_start=True).fit(X, y)
-    assert model.set_params(solver="sgd").fit(X, y).n_iter_[0] == 0
+    assert model.set_params(solver="sgd").fit(X, y).history_["objective"].size == 1
     assert model.set_params(learning_rate=0.1).fit(X, y).n_iter_[0] <= 1
 
 

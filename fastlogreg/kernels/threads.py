@@ -42,6 +42,9 @@ def thread_count(n_jobs: int | None) -> int:
 def usable_cores() -> int:
     import joblib
 
+    # Once told to bind its threads, OpenMP pins the caller to one core, which then looks like the only one.
+    if os.environ.get("OMP_PROC_BIND", "false").lower() != "false":
+        return numba.config.NUMBA_NUM_THREADS
     return min(joblib.cpu_count(), numba.config.NUMBA_NUM_THREADS)
 
 

@@ -49,7 +49,7 @@ class HessianSteps(Stepper):
         if self.with_matrix or self.n_terms > rows.n_terms / 2:
             self.n_terms = np.inf
         self.bound_margin, self.sampling_floor = BOUND_MARGIN, rows.n_coefficients * rows.mean_weight
-        self.matrix = np.empty((0, 0))
+        self.matrix, self.last_objective = np.empty((0, 0)), np.inf
         self.last: tuple[np.ndarray, np.ndarray, float] | None = None  # coefficients, slope and estimated gap
 
     def propose(self, point: Point, allowed_gap: float) -> Proposal:
@@ -67,8 +67,11 @@ class HessianSteps(Stepper):
         if stale:
             self.matrix = self.draw(point, self.n_terms)
             step, gap = self.step(self.matrix, slope, point)
-        if stale and self.last and self.last[2] / 8 < gap < self.sampling_floor:
-            self.n_terms *= 2  # so close to the optimum, it is the sample that is poor
+        if stale and self.last and self.last[2] / 8 < gap:
+            # Slow progress shows a poor sample if the optimum is near, or if the last step gained little.
+            gained = self.last_objective - point.objective
+            self.n_terms *= 2 if gap < self.sampling_floor or gained < self.last[2] / 20 else 1
+        self.last_objective = point.objective
         self.last = point.coef, slope, gap
         if not self.proven:
             return Proposal(step, gap)
