@@ -13,7 +13,7 @@ from fastlogreg.kernels.threads import block_count
 from fastlogreg.kernels.tiles import Dense, Sparse
 
 # Float64 entries in a tile that stays in the first-level cache, and the most in any tile.
-SMALL_TILE, LARGE_TILE = 2048, 2**18
+SMALL_TILE, LARGE_TILE = 1280, 2**18
 MOST_TILE_ROWS = 256
 # Column-major input needs runs this long to stream well; several outputs need this many rows to reuse loads.
 COLUMN_RUN, PRODUCT_ROWS = 128, 64

@@ -40,7 +40,7 @@ def add_dense_products(
                 ]
         for t in range(len(rows)):
             batch[t, X.n_features] *= -X.centre[X.n_features]
-    combine(out, batch.T, batch, len(rows), True)
+    combine(out, batch.T, batch, len(rows), True, None)
 
 
 def add_sparse_products(

@@ -114,6 +114,22 @@ class Emitter:
                 body(index, size)
             start = end
 
+    def pacer(self, stream: Any) -> Callable[[], None]:
+        """For `(address, bytes)`: emits a prefetch that moves on by that many bytes each time it runs.
+
+        Spread through the arithmetic, such prefetches keep memory busy; issued together, they would stall.
+        """
+        b = self.builder
+        if not isinstance(stream.type, ir.ArrayType):  # None
+            return lambda: None
+        address = cgutils.alloca_once_value(b, b.extract_value(stream, 0))
+
+        def advance() -> None:
+            self.prefetch(b.inttoptr(b.load(address), cgutils.voidptr_t))
+            b.store(b.add(b.load(address), b.extract_value(stream, 1)), address)
+
+        return advance
+
     def prefetch(self, pointer: Any) -> None:
         b = self.builder
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
@@ -122,12 +138,13 @@ class Emitter:
 
 
 @intrinsic
-def combine(typing: Any, out: Any, left: Any, right: Any, depth: Any, upper: Any) -> Any:
+def combine(typing: Any, out: Any, left: Any, right: Any, depth: Any, upper: Any, stream: Any) -> Any:
     """`out += left[:, :depth] @ right[:depth]`, for `left` in any layout. `upper` skips lower blocks."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         e = Emitter(context, builder, signature, values)
-        out, left, right, depth, upper = e.args
+        out, left, right, depth, upper, stream = e.args
+        advance = e.pacer(stream)
         n_rows, n_columns = e.shape(out)
 
         def block(i: Any, height: int, j: Any, width: int) -> None:
@@ -135,6 +152,7 @@ def combine(typing: Any, out: Any, left: Any, right: Any, depth: Any, upper: Any
             columns = [e.plus(j, lane) for lane in range(0, width, LANES)]
             sums = e.accumulators(height, len(columns))
             with cgutils.for_range(builder, depth) as loop:
+                advance()
                 line = e.strided(left, left.data, 1, loop.index)
                 lefts = (e.spread(builder.load(e.strided(left, line, 0, row))) for row in rows)
                 e.accumulate(sums, lefts, [e.load(e.at(right, loop.index, column)) for column in columns])
@@ -152,16 +170,17 @@ def combine(typing: Any, out: Any, left: Any, right: Any, depth: Any, upper: Any
             # A single row needs a wider block to hide the latency of its additions.
             e.chunks(n_columns, (6 * LANES, 2 * LANES, LANES), lambda j, width: block(even_rows, 1, j, width))
 
-    return types.void(out, left, right, types.int64, types.boolean), generate
+    return types.void(out, left, right, types.int64, types.boolean, stream), generate
 
 
 @intrinsic
-def dots(typing: Any, out: Any, left: Any, right: Any) -> Any:
+def dots(typing: Any, out: Any, left: Any, right: Any, stream: Any) -> Any:
     """`out += left @ right.T`."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         e = Emitter(context, builder, signature, values)
-        out, left, right = e.args
+        out, left, right, stream = e.args
+        advance = e.pacer(stream)
         n_rows, n_columns = e.shape(out)
 
         def strip(j: Any, width: int) -> None:
@@ -169,6 +188,7 @@ def dots(typing: Any, out: Any, left: Any, right: Any) -> Any:
                 rows = [e.plus(i, row) for row in range(height)]
                 sums = e.accumulators(height, width)
                 with cgutils.for_range_slice(builder, INDEX(0), e.shape(right)[1], INDEX(LANES)) as (k, _):
+                    advance()
                     lefts = [e.load(e.at(left, row, k)) for row in rows]
                     rights = (e.load(e.at(right, e.plus(j, column), k)) for column in range(width))
                     e.accumulate(zip(*sums, strict=True), rights, lefts)
@@ -179,7 +199,7 @@ def dots(typing: Any, out: Any, left: Any, right: Any) -> Any:
 
         e.chunks(n_columns, (LANES,), strip)
 
-    return types.void(out, left, right), generate
+    return types.void(out, left, right, stream), generate
 
 
 @intrinsic

@@ -12,7 +12,7 @@ from numba import uint64
 from numba.extending import overload
 
 from fastlogreg.kernels.jit import INLINED, inlined
-from fastlogreg.kernels.simd import combine, copy_row, dots, prefetch
+from fastlogreg.kernels.simd import LANES, combine, copy_row, dots, prefetch
 
 
 class Dense(NamedTuple):
@@ -68,11 +68,19 @@ def prefetch_entries(X: Sparse, start: int, stop: int) -> None:
         prefetch_value(X.values, entry)
 
 
+@inlined
+def next_tile(X: Dense, lo: int, tile: np.ndarray, third: int, entries_per_step: float) -> tuple[int, int]:
+    """Where and how fast to prefetch. A tile's load, margins and sums each fetch a third of the next."""
+    start = ((lo + len(tile)) * X.stride + third * len(tile) * X.stride // 3) * X.values.itemsize
+    pace = entries_per_step * X.values.itemsize * X.n_features / (3 * tile.shape[1])
+    return np.int64(X.values.ctypes.data) + start, int(pace) + 1
+
+
 def load_dense(X: Dense, lo: int, m: int, tile: np.ndarray) -> None:
     """Copy to float64 scratch in X's own order, centred, with zeros after row `m`."""
     if X.by_row:
-        ahead = len(tile) * X.stride
         for t in range(m):
+            ahead = (len(tile) - t) * X.stride + t * X.stride // 3
             copy_row(tile, t, X.values, (lo + t) * X.stride, X.n_features, X.centre, 1.0, ahead)
         for t in range(m, len(tile)):
             for j in range(tile.shape[1]):
@@ -107,9 +115,9 @@ def load_sparse(X: Sparse, lo: int, m: int, tile: np.ndarray) -> None:
 
 def dense_margins(X: Dense, lo: int, m: int, tile: np.ndarray, coef: np.ndarray, z: np.ndarray) -> None:
     if X.by_row:
-        dots(z, coef, tile)
+        dots(z, coef, tile, next_tile(X, lo, tile, 1, LANES * LANES / max(1, len(z) // 3)))
     else:
-        combine(z, coef, tile, X.n_features + 1, False)
+        combine(z, coef, tile, X.n_features + 1, False, None)
 
 
 def sparse_margins(X: Sparse, lo: int, m: int, tile: np.ndarray, coef: np.ndarray, z: np.ndarray) -> None:
@@ -151,9 +159,9 @@ def dense_sums(
         for index in range(tile.size):
             flat[index] *= flat[index]
     if X.by_row:
-        combine(out, z, tile, m, False)
+        combine(out, z, tile, m, False, next_tile(X, lo, tile, 2, 4 * LANES / max(1, len(z) // 3)))
     else:
-        dots(out, z, tile)
+        dots(out, z, tile, None)
 
 
 def sparse_sums(

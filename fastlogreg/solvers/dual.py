@@ -17,9 +17,9 @@ from fastlogreg.solvers.penalty import Penalty
 LEAST_PENALTY = 3
 MAX_EPOCHS = 60
 # Each copy makes the steps more cautious, so that beyond a few, more threads gain nothing.
-MOST_COPIES, ENTRIES_PER_COPY = 4, 2**20
-# With fewer entries than this in the average column, work on the coefficients outweighs an epoch. Then there
-# is one copy, and the epochs go on until the gap can be proven without conjugate gradients.
+MOST_COPIES, ENTRIES_PER_COPY, ENTRIES_PER_COPIED_COLUMN = 4, 2**20, 5
+# With fewer entries than this in the average column, work on the coefficients outweighs an epoch. Then
+# the epochs go on until the gap can be proven without conjugate gradients.
 ENTRIES_PER_COLUMN, FURTHER = 20, 100
 # Newton's method takes over when two epochs leave more than this share of the gap.
 SLOW = 0.6
@@ -30,7 +30,9 @@ OBJECTIVE_PER_CURVATURE = 3
 def dual_start(rows: MemoryRows, penalty: Penalty, relative_gap: float) -> np.ndarray | None:
     """Threads work on copies of the coefficients with steps as many times longer, then average them."""
     matrix, n_outputs, size = rows.matrix, rows.n_outputs, rows.n_features + 1
-    affordable = int(min(rows.n_entries / (ENTRIES_PER_COLUMN * size), rows.n_entries / ENTRIES_PER_COPY))
+    affordable = int(
+        min(rows.n_entries / (ENTRIES_PER_COPIED_COLUMN * size), rows.n_entries / ENTRIES_PER_COPY)
+    )
     n_copies = max(1, min(matrix.block_count(n_outputs), MOST_COPIES, affordable))
     if rows.n_entries < ENTRIES_PER_COLUMN * size:
         relative_gap /= FURTHER

@@ -15,7 +15,7 @@ from fastlogreg.solvers.quadratic import best_step, with_ridge
 # A sample errs by about √(coefficients / terms), so this many give a step that is right to a fifth.
 TERMS_PER_COEFFICIENT = 30
 # Beyond that, a Hessian may cost this share of a pass; and any Hessian this cheap is exact.
-PASS_SHARE = 0.15
+PASS_SHARE = 0.3
 # Of deciding whether to draw one term, in the units of `Rows.costs`.
 LOT_COST = 20
 NEGLIGIBLE_COST = 3e7
