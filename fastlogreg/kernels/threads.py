@@ -23,8 +23,8 @@ from numba.extending import intrinsic
 
 from fastlogreg.kernels.jit import inlined, kernel
 
-# Matrix entries that take about as long to read as a thread takes to wake.
-WORK_PER_BLOCK = 100_000
+# Matrix entries that a thread must have to repay waking it, which on busy cores can take milliseconds.
+WORK_PER_BLOCK = 400_000
 
 INDEX = ir.IntType(64)
 BLOCK_CALL = ir.FunctionType(ir.VoidType(), [INDEX, INDEX])

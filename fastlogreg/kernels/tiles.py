@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import uint64
+from numba import int64, uint64
 from numba.extending import overload
 
 from fastlogreg.kernels.jit import INLINED, inlined
@@ -73,7 +73,7 @@ def next_tile(X: Dense, lo: int, tile: np.ndarray, third: int, entries_per_step:
     """Where and how fast to prefetch. A tile's load, margins and sums each fetch a third of the next."""
     start = ((lo + len(tile)) * X.stride + third * len(tile) * X.stride // 3) * X.values.itemsize
     pace = entries_per_step * X.values.itemsize * X.n_features / (3 * tile.shape[1])
-    return np.int64(X.values.ctypes.data) + start, int(pace) + 1
+    return int64(X.values.ctypes.data) + start, int(pace) + 1
 
 
 def load_dense(X: Dense, lo: int, m: int, tile: np.ndarray) -> None:
