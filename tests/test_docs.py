@@ -76,7 +76,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_ci_runs_the_readmes_test_command():
-    (command,) = (line for line in read("README.md").splitlines() if line.endswith("pytest"))
+    (command,) = (line for line in read("README.md").splitlines() if "-m pytest" in line)
     _create, _activate, *steps = command.split(" && ")
     assert len(steps) == 2
     assert {f"step {step}" for step in steps} <= set(read(".ci/run").splitlines())

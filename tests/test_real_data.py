@@ -34,7 +34,7 @@ def test_the_default_fit_is_within_a_millionth_of_the_optimum(name, l1_ratio):
     needed = reference.value(coef) / (1 + 1e-6)
     if reference.lower_bound(coef) < needed:
         # Any coefficients give a valid bound, wherever they come from. Better ones give a tighter one.
-        coef = reference.coef_of(model.set_params(tol=1e-9, warm_start=True).fit(X, y))
+        coef = reference.coef_of(model.set_params(tol=1e-12, warm_start=True).fit(X, y))
     if reference.lower_bound(coef) < needed:
         coef = reference.polish(coef, iterations=5)
     assert needed <= reference.lower_bound(coef) <= needed * (1 + 1.001e-6)
