@@ -32,9 +32,10 @@ def test_the_default_fit_is_within_a_millionth_of_the_optimum(name, l1_ratio):
     reference = Objective(model, X, y)
     coef = reference.coef_of(model)
     needed = reference.value(coef) / (1 + 1e-6)
-    if reference.lower_bound(coef) < needed:
-        # Any coefficients give a valid bound, wherever they come from. Better ones give a tighter one.
-        coef = reference.coef_of(model.set_params(tol=1e-12, warm_start=True).fit(X, y))
-    if reference.lower_bound(coef) < needed:
-        coef = reference.polish(coef, iterations=5)
+    # Any coefficients give a valid bound, wherever they come from. Better ones give a tighter one.
+    for tol in (1e-9, 1e-12):
+        if reference.lower_bound(coef) < needed:
+            coef = reference.coef_of(model.set_params(tol=tol, warm_start=True).fit(X, y))
+        if reference.lower_bound(coef) < needed:
+            coef = reference.polish(coef, iterations=5)
     assert needed <= reference.lower_bound(coef) <= needed * (1 + 1.001e-6)
