@@ -75,6 +75,10 @@ class Rows(ABC):
         return self.order == "F"
 
     @property
+    def is_tall(self) -> bool:
+        return self.n_rows > 2 * self.n_features
+
+    @property
     def mean_weight(self) -> float:
         return float(self.class_totals.sum()) / self.n_rows
 

@@ -1,4 +1,4 @@
-"""The one place that chooses a method. docs/how-it-works.md has the measurements behind each threshold."""
+"""The one place that chooses a method. docs/how-it-works.md has the measurements behind the rule."""
 
 from dataclasses import replace
 
@@ -108,10 +108,6 @@ def is_small(rows: Rows, penalty: Penalty) -> bool:
     return small and rows.n_outputs == 1 and not rows.is_sparse and penalty.is_smooth
 
 
-def is_tall(rows: Rows) -> bool:
-    return rows.n_rows > 2 * rows.n_features
-
-
 def suits_hessian(rows: Rows, penalty: Penalty) -> bool:
     size = rows.n_coefficients
     if size > HESSIAN_LIMIT:
@@ -130,11 +126,11 @@ def suits_working_set(rows: Rows, penalty: Penalty) -> bool:
     if rows.n_features <= WORKING_SET_FEATURES or 2 * np.count_nonzero(penalty.l1) <= rows.n_features:
         return False
     # Of tall, dense data it would be a copy; and with a Hessian it would only add passes.
-    return not (is_tall(rows) and (not rows.is_sparse or suits_hessian(rows, penalty)))
+    return not (rows.is_tall and (not rows.is_sparse or suits_hessian(rows, penalty)))
 
 
 def suits_column_sweeps(rows: Rows, penalty: Penalty, solver: str | Schedule) -> bool:
-    if not rows.in_memory or (not rows.is_sparse and is_tall(rows)):  # they need a transposed copy
+    if not rows.in_memory or (not rows.is_sparse and rows.is_tall):  # they need a transposed copy
         return False
     return solver == "cd" or (solver == "auto" and not penalty.is_smooth and rows.n_rows <= SWEPT_ROWS)
 

@@ -113,7 +113,7 @@ def heavy_columns(rows: Rows, firsts: np.ndarray, seconds: np.ndarray) -> tuple[
         common = firsts.sum(axis=0)[:-1] ** 2 > HEAVY_SHARE * weight[:-1] * weight[-1]
         wanted = int(np.count_nonzero(common | (weight[:-1] > weight[-1])))
     else:
-        wanted = rows.n_features if rows.n_rows > 2 * rows.n_features else 0
+        wanted = rows.n_features if rows.is_tall else 0
 
     def affordable(n_blocks: int) -> int:
         by_time = (budget / n_blocks / (TERMS_PER_COLUMN / 2)) ** (1 / 3)
