@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+# The most coefficients for which a Hessian is ever formed: 200 MB of it.
+HESSIAN_LIMIT = 5000
+
 
 @dataclass
 class Meter:

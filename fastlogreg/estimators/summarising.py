@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastlogreg.data.memory import MemoryRows
-from fastlogreg.data.rows import Rows
+from fastlogreg.data.rows import HESSIAN_LIMIT, Rows
 from fastlogreg.data.scores import cluster_products
 from fastlogreg.estimators.fitting import centred, fitting
 from fastlogreg.estimators.settings import Settings, coefficient_names, require
@@ -16,7 +16,6 @@ from fastlogreg.inference.summary import Summary
 from fastlogreg.inputs.arrays import check_length
 from fastlogreg.inputs.labels import encode_labels
 from fastlogreg.inputs.problem import Problem, class_factors, read_problem
-from fastlogreg.solvers.stopping import HESSIAN_LIMIT
 
 COVARIANCES = ("auto", "hessian", "robust", "cluster")
 PENALISED = (

@@ -13,6 +13,7 @@ import scipy.sparse as sp
 from fastlogreg.data.dense import DenseMatrix
 from fastlogreg.data.matrix import LARGEST_VALUE
 from fastlogreg.data.memory import MEDIAN_ROWS, matrix_of
+from fastlogreg.data.rows import HESSIAN_LIMIT
 from fastlogreg.inputs.batch import CheckedBatch, merge_classes, recoded
 from fastlogreg.inputs.columns import Columns, Name
 from fastlogreg.inputs.frames import Factors
@@ -21,8 +22,6 @@ from fastlogreg.inputs.problem import Outcomes
 # A sample takes the first size, or up to the second if it would have too few rows for each coefficient.
 USUAL_BYTES, MOST_BYTES = 2**23, 2**28
 ROWS_PER_COEFFICIENT = 16
-# Past this many coefficients no Hessian is formed, and a starting point saves little.
-MOST_COEFFICIENTS = 4000
 # Each round hands the share that the sure rows could not use to the others.
 CAPPING_ROUNDS = 4
 
@@ -34,7 +33,8 @@ def capacity(batch: CheckedBatch) -> int:
     stored = 1.5 * X.nnz / max(1, len(batch)) if sp.issparse(X) else X.shape[1]  # type: ignore[attr-defined]
     row_bytes = 8 * (stored + 1.5 * len(factors) + n_outputs + 3)
     n_coefficients = n_outputs * (1 + X.shape[1] + sum(len(levels) for _, levels in factors.values()))
-    needed = ROWS_PER_COEFFICIENT * n_coefficients * (n_coefficients <= MOST_COEFFICIENTS)
+    # Where no Hessian is formed, a starting point saves little.
+    needed = ROWS_PER_COEFFICIENT * n_coefficients * (n_coefficients <= HESSIAN_LIMIT)
     return int(max(USUAL_BYTES / row_bytes, min(needed, MOST_BYTES / row_bytes), MEDIAN_ROWS))
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fastlogreg.data.rows import Rows
+from fastlogreg.data.rows import HESSIAN_LIMIT, Rows
 from fastlogreg.solvers.conjugate import conjugate_gradients
 from fastlogreg.solvers.duality import loss_gap, penalty_gap, prove
 from fastlogreg.solvers.hessian_steps import HessianSteps, hessian_passes
@@ -13,7 +13,6 @@ from fastlogreg.solvers.model import Model
 from fastlogreg.solvers.newton import Point, Proposal, Stepper
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.preconditioner import Preconditioner
-from fastlogreg.solvers.stopping import HESSIAN_LIMIT
 from fastlogreg.solvers.sweeps import ColumnSweeps, GradientSteps
 
 # The most passes spent on one step.

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from fastlogreg.data.memory import MemoryRows
-from fastlogreg.data.rows import Rows
+from fastlogreg.data.rows import HESSIAN_LIMIT, Rows
 from fastlogreg.solvers.cg_steps import ConjugateSteps
 from fastlogreg.solvers.dual import dual_start
 from fastlogreg.solvers.epochs import Schedule
@@ -16,7 +16,6 @@ from fastlogreg.solvers.row_space import row_space_start
 from fastlogreg.solvers.sgd import StochasticSteps
 from fastlogreg.solvers.small import small_fit
 from fastlogreg.solvers.stopping import (
-    HESSIAN_LIMIT,
     ROUND_OFF,
     Progress,
     Result,

@@ -15,8 +15,6 @@ STANDARD_ERROR_GAP = 0.05**2 / 2
 ROUND_OFF = 1e-14
 # Within this change of log-odds, curvature changes by less than a factor of 2, so a quadratic model holds.
 SAFE_MOVE = 0.5
-# The most coefficients for which a Hessian is ever formed: 200 MB of it.
-HESSIAN_LIMIT = 5000
 
 
 class Status(Enum):
