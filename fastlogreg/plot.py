@@ -108,16 +108,15 @@ def roc_curve(
 
     `name` tells models apart in the legend. The other parameters are as in `metrics.roc_auc`.
     """
-    curves = []
-    for title, is_positive, scores, weights in _one_against_rest(
-        y_true, y_score, sample_weight, labels, name
-    ):
-        false_rate, true_rate, _ = metrics.roc_curve(is_positive, scores, sample_weight=weights)
-        area = metrics.roc_auc(is_positive, scores, sample_weight=weights)
-        curves.append((false_rate, true_rate, f"{title}: " * bool(title) + f"AUC {area:.3f}"))
+    sides = _one_against_rest(y_true, y_score, sample_weight, labels, name)
+    curves = [
+        (title, *metrics.roc_curve(is_positive, scores, sample_weight=weights))
+        for title, is_positive, scores, weights in sides
+    ]
     ax = _axes(ax)
-    for false_rate, true_rate, label in curves:
-        ax.plot(false_rate, true_rate, label=label)
+    for title, false_rate, true_rate, _ in curves:
+        area = f"AUC {np.trapezoid(true_rate, false_rate):.3f}"
+        ax.plot(false_rate, true_rate, label=f"{title}: {area}" if title else area)
     ax.plot([0, 1], [0, 1], **_GUIDE)
     ax.set(xlabel="False positive rate", ylabel="True positive rate", aspect="equal")
     _legend(ax, loc="lower right")

@@ -13,11 +13,10 @@ from fastlogreg.compat import BaseEstimator, ClassifierMixin, NotFittedError
 from fastlogreg.data.prediction import predict_rows
 from fastlogreg.data.sparse_coef import with_dense_coef
 from fastlogreg.estimators.export import as_sklearn
-from fastlogreg.estimators.settings import coefficient_names, resolve_penalty
+from fastlogreg.estimators.settings import Settings, coefficient_names
 from fastlogreg.inputs.arrays import check_matrix, check_offsets
 from fastlogreg.inputs.frames import is_dask, is_frame, warn_if_misaligned
 from fastlogreg.inputs.notices import warn
-from fastlogreg.inputs.problem import Problem
 from fastlogreg.kernels.link import LOG_PROBABILITIES, MARGINS, PROBABILITIES
 from fastlogreg.metrics import accuracy
 
@@ -124,18 +123,16 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
             If this model encodes categories or fills gaps, a Pipeline of its Encoder and that estimator.
         """
         self._check_fitted()
-        return as_sklearn(self, *self._coefficients(), *self._penalty_in_force())
+        return as_sklearn(self, *self._coefficients(), self._settings())
 
     @property
     def coef_names_(self) -> np.ndarray:
         """The name of each column of `coef_`."""
         return coefficient_names(getattr(self, "encoder_", None), self._stored_coefficients()[0].shape[1])
 
-    def _penalty_in_force(self) -> tuple[float, float]:
-        """The `C` and `l1_ratio` behind `coef_`."""
-        if hasattr(self, "C_"):
-            return float(self.C_), float(self.l1_ratio_ or 0)
-        return resolve_penalty(self.penalty, self.C, self.l1_ratio)
+    def _settings(self) -> Settings:
+        """The checked parameters, with the `C` and `l1_ratio` that are in force."""
+        raise NotImplementedError
 
     def _not_fitted(self) -> NotFittedError:
         return NotFittedError(f"This {type(self).__name__} is not fitted yet. Call `fit` first.")
@@ -172,19 +169,6 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
 
     def _check_fitted(self) -> None:
         self._classes(len(self._stored_coefficients()[1]))
-
-    def _coefficients_for(self, problem: Problem) -> tuple[np.ndarray, np.ndarray] | None:
-        """The coefficients matched to the problem's columns by name, or None if they do not suit it."""
-        (coef, intercept), rows = self._coefficients(), problem.rows
-        same_classes = np.array_equal(getattr(self, "classes_", problem.classes), problem.classes)
-        if not same_classes or len(coef) != rows.n_outputs:
-            return None
-        encoder = getattr(self, "encoder_", None)
-        if encoder and problem.encoder and len(encoder.source_) == coef.shape[1]:
-            known = {name: j for j, name in enumerate(self.coef_names_)}
-            names = coefficient_names(problem.encoder, rows.n_features)
-            coef = np.pad(coef, ((0, 0), (0, 1)))[:, [known.get(name, -1) for name in names]]  # new ones: 0
-        return (coef, intercept) if coef.shape[1] == rows.n_features else None
 
     def _check_width(self, found: int, expected: int) -> None:
         if found != expected:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fastlogreg.estimators.classifier import LinearClassifier
 from fastlogreg.estimators.fitting import (
     centred,
     fitted_attributes,
@@ -15,9 +14,9 @@ from fastlogreg.estimators.fitting import (
     warn_unless_converged,
 )
 from fastlogreg.estimators.folds import splits, training_fold
-from fastlogreg.estimators.path import at_Cs, check_Cs, check_storage, counted, grid, path_settings
+from fastlogreg.estimators.path import at_Cs, check_Cs, check_storage, grid, path_settings, with_progress
 from fastlogreg.estimators.scoring import FROM_MARGINS, HeldOut, call_scorer, score_path, scorer_of
-from fastlogreg.estimators.settings import FLAGS, Settings, require
+from fastlogreg.estimators.settings import PENALTIES, Settings, require, require_flags, require_one_of
 from fastlogreg.estimators.summarising import Summarising
 from fastlogreg.inputs.arrays import check_length, check_weights
 from fastlogreg.inputs.encoder import Encoder
@@ -39,7 +38,7 @@ class Search(NamedTuple):
     converged: bool
 
 
-class LogisticRegressionCV(Summarising, LinearClassifier):
+class LogisticRegressionCV(Summarising):
     """Logistic regression with `C` and `l1_ratio` chosen by cross-validation.
 
     Parameters
@@ -147,10 +146,8 @@ class LogisticRegressionCV(Summarising, LinearClassifier):
         groups : array of shape (n_samples,), default=None
             Passed to a splitter such as scikit-learn's `GroupKFold`.
         """
-        for name in ("refit", "one_standard_error"):
-            require(isinstance(getattr(self, name), FLAGS), name, getattr(self, name), "True or False")
-        legacy = self.use_legacy_attributes
-        require(isinstance(legacy, FLAGS) and not legacy, "use_legacy_attributes", legacy, "False")
+        require_flags(self, "refit", "one_standard_error", "use_legacy_attributes")
+        require(not self.use_legacy_attributes, "use_legacy_attributes", True, "False")
         Cs, ratios = check_Cs(self.Cs), self._l1_ratios()
         scorer = scorer_of("neg_log_loss" if self.scoring is None else self.scoring)
         settings = path_settings(self, Cs, ratios[0])
@@ -166,13 +163,11 @@ class LogisticRegressionCV(Summarising, LinearClassifier):
             mean = search.paths[folds, at_ratio, at_C].mean(axis=0)
             settings = replace(settings, C=float(Cs[at_C].mean()), l1_ratio=float(ratios[at_ratio].mean()))
             result = Result(centred(rows, mean[:, :-1], mean[:, -1]), Status.CONVERGED, "average")
+            penalty = settings.penalty(problem)
             if self.refit:
-                penalty = settings.penalty(problem)
                 result = solve(rows, penalty, result.coef, settings.stop, progress, settings.solver)
             else:
-                progress.record(
-                    rows.evaluate(result.coef).loss + settings.penalty(problem).value(result.coef)
-                )
+                progress.record(rows.evaluate(result.coef).loss + penalty.value(result.coef))
         attributes = fitted_attributes(problem, result, progress)
         attributes |= {
             "C_": settings.C,
@@ -209,9 +204,7 @@ class LogisticRegressionCV(Summarising, LinearClassifier):
         return Settings.of(self, self.C_, self.l1_ratio_)
 
     def _l1_ratios(self) -> np.ndarray:
-        penalties = ("auto", "l1", "l2", "elasticnet")
-        known = isinstance(self.penalty, str) and self.penalty in penalties
-        require(known, "penalty", self.penalty, f"one of {penalties}")
+        require_one_of(PENALTIES, "penalty", self.penalty)
         unset = self.l1_ratios is None and self.penalty != "elasticnet"
         ratios = np.asarray((0.0,) if unset else self.l1_ratios)
         numbers = ratios.ndim == 1 and ratios.size and ratios.dtype.kind in "iuf"
@@ -241,7 +234,7 @@ class LogisticRegressionCV(Summarising, LinearClassifier):
         guides: dict[int, np.ndarray] = {}
         for number, (counts, test) in enumerate(splits(self.cv, X, outcomes, groups)):
             check_storage(max(number + 1, 2) * len(ratios) * len(Cs) * whole.n_coefficients)
-            fold = training_fold(X, problem, whole, settings, counts, outcomes.weights)
+            fold = training_fold(X, problem, settings, counts, outcomes.weights)
             rows, truth = fold.problem.rows, HeldOut.of(test, outcomes, whole.target.offsets)
             scores.append(np.empty(shape))
             n_iter.append(np.empty(shape, np.int32))
@@ -253,7 +246,7 @@ class LogisticRegressionCV(Summarising, LinearClassifier):
                 stages = Path(rows, unit, settings.stop, settings.solver).follow(Cs[rising], guide)
                 found = np.empty((len(Cs), rows.n_outputs, rows.n_features + 1))
                 coefs, intercepts = np.empty_like(found[..., :-1]), np.empty_like(found[..., -1])
-                for k, stage in enumerate(counted(stages, len(Cs), self.verbose, f"fold {number}")):
+                for k, stage in enumerate(with_progress(stages, len(Cs), self.verbose, f"fold {number}")):
                     i, found[k] = rising[k], stage.result.coef
                     (coefs[i], intercepts[i]), n_iter[-1][r, i] = uncentred(rows, found[k]), stage.n_iter
                     if stage.result.status is not Status.CONVERGED:

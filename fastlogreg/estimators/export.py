@@ -5,15 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from fastlogreg.estimators.settings import Settings
 
-def as_sklearn(model: Any, coef: np.ndarray, intercept: np.ndarray, C: float, l1_ratio: float) -> Any:
+
+def as_sklearn(model: Any, coef: np.ndarray, intercept: np.ndarray, settings: Settings) -> Any:
     from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import Pipeline
 
     if getattr(model, "needs_offset_", False):
         raise ValueError("This model was fitted with an offset, which scikit-learn's estimator cannot take.")
     shared = ("fit_intercept", "class_weight", "tol", "max_iter", "random_state")
-    twin = LogisticRegression(C=C, l1_ratio=l1_ratio, solver="saga" if l1_ratio else "lbfgs")
+    l1_ratio = settings.l1_ratio
+    twin = LogisticRegression(C=settings.C, l1_ratio=l1_ratio, solver="saga" if l1_ratio else "lbfgs")
     twin.set_params(**{name: copy.deepcopy(getattr(model, name)) for name in shared})
     twin.coef_, twin.intercept_, twin.classes_ = coef.copy(), intercept.copy(), np.array(model.classes_)
     twin.n_features_in_ = coef.shape[1]

@@ -9,6 +9,7 @@ import numpy as np
 from fastlogreg.compat import ConvergenceWarning
 from fastlogreg.data.rows import Rows
 from fastlogreg.estimators.settings import coefficient_names
+from fastlogreg.inputs.columns import listing
 from fastlogreg.inputs.notices import warn
 from fastlogreg.inputs.problem import Problem
 from fastlogreg.kernels.threads import serial_blas
@@ -16,7 +17,6 @@ from fastlogreg.solvers.stopping import Progress, Result, Status
 
 # Below this many entries of X and coefficients, BLAS starts no threads, and limiting it would cost more.
 SMALL_FIT_ENTRIES, SMALL_FIT_COEFFICIENTS = 50_000, 64
-NAMES_SHOWN = 10
 
 
 def centred(rows: Rows, coef: np.ndarray, intercept: np.ndarray) -> np.ndarray:
@@ -62,6 +62,7 @@ def fitted_attributes(problem: Problem, result: Result, progress: Progress) -> d
         "n_features_in_": problem.encoder.n_features_in_ if problem.encoder else problem.rows.n_features,
         "weight_seen_": float(problem.rows.class_totals.sum()),
         "needs_offset_": problem.has_offset,
+        # scikit-learn's checks ask for at least 1, even if the start was already the optimum.
         "n_iter_": np.array([max(len(progress.entries) - 1, result.status is Status.CONVERGED)], np.int32),
         "converged_": result.status is Status.CONVERGED,
         "solver_": result.method,
@@ -78,10 +79,9 @@ def warn_unless_converged(problem: Problem, result: Result, max_iter: int, where
         return
     if result.separated is not None:
         names = coefficient_names(problem.encoder, problem.rows.n_features)[result.separated].tolist()
-        more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
         cause = (
             f"there is no finite optimum, because of perfect separation of some rows' classes by the columns "
-            f"{names[:NAMES_SHOWN]}{more}. Add a penalty (a finite C), or drop or merge those columns."
+            f"[{listing(names)}]. Add a penalty (a finite C), or drop or merge those columns."
         )
     elif result.status is Status.OUT_OF_ITERATIONS:
         cause = f"it used all of max_iter={max_iter} iterations. Raise max_iter, or lower C."

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sized
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -83,14 +83,10 @@ class Fold(NamedTuple):
 
 
 def training_fold(
-    X: Any,
-    whole: Problem,
-    rows: MemoryRows,
-    settings: Settings,
-    counts: np.ndarray,
-    weights: np.ndarray | None,
+    X: Any, whole: Problem, settings: Settings, counts: np.ndarray, weights: np.ndarray | None
 ) -> Fold:
-    """`rows` are the whole problem's. `weights` are the user's, without class weights."""
+    """`counts` are a `Split`'s. `weights` are the user's, without class weights."""
+    rows = cast(MemoryRows, whole.rows)
     rows = rows.reweighted(counts * rows.target.weights if len(rows.target.weights) else counts)
     learned = whole.encoder
     if not learned or learned.passes_through:

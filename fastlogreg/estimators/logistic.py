@@ -7,7 +7,7 @@ import numpy as np
 
 from fastlogreg.estimators.fitting import centred, fitted_attributes, fitting, warn_unless_converged
 from fastlogreg.estimators.online import OnlineClassifier
-from fastlogreg.estimators.settings import Settings, require, resolve_penalty
+from fastlogreg.estimators.settings import Settings, coefficient_names, require, resolve_penalty
 from fastlogreg.estimators.summarising import Summarising
 from fastlogreg.inputs.census import read_batches
 from fastlogreg.inputs.encoder import Encoder
@@ -177,7 +177,17 @@ class LogisticRegression(Summarising, OnlineClassifier):
         return self
 
     def _warm_start(self, problem: Problem) -> np.ndarray | None:
-        if not (self.warm_start and hasattr(self, "coef_") and (known := self._coefficients_for(problem))):
+        """The current coefficients, matched to the problem's columns by name; None if they do not suit it."""
+        if not (self.warm_start and hasattr(self, "coef_")):
             return None
-        start = centred(problem.rows, *known)
+        (coef, intercept), rows = self._coefficients(), problem.rows
+        encoder = getattr(self, "encoder_", None)
+        if encoder and problem.encoder and len(encoder.source_) == coef.shape[1]:
+            known = {name: j for j, name in enumerate(self.coef_names_)}
+            names = coefficient_names(problem.encoder, rows.n_features)
+            coef = np.pad(coef, ((0, 0), (0, 1)))[:, [known.get(name, -1) for name in names]]  # new ones: 0
+        same_classes = np.array_equal(getattr(self, "classes_", problem.classes), problem.classes)
+        if not same_classes or coef.shape != (rows.n_outputs, rows.n_features):
+            return None
+        start = centred(rows, coef, intercept)
         return start if np.isfinite(start).all() else None

@@ -16,6 +16,7 @@ from fastlogreg.solvers.grid import useful_range
 from fastlogreg.solvers.path import Path
 from fastlogreg.solvers.stopping import Status
 
+# A larger count is a slip, such as a value of C given as the number of them.
 MOST_CS = 100_000
 
 
@@ -84,9 +85,9 @@ def regularization_path(
         check_storage(0 if sparse else len(Cs) * rows.n_coefficients)
         rising = np.argsort(Cs, kind="stable")
         stages = Path(rows, settings.penalty(problem), settings.stop, settings.solver).follow(Cs[rising])
-        for result, loss, _ in counted(stages, len(Cs), model.verbose):
+        for result, loss, _ in with_progress(stages, len(Cs), model.verbose):
             coef, intercept = uncentred(rows, result.coef)
-            coefs.append(coef.ravel() if not sparse else nonzeros(coef.ravel()))
+            coefs.append(nonzeros(coef.ravel()) if sparse else coef.ravel())
             intercepts.append(intercept if len(intercept) > 1 else intercept[0])
             losses.append(loss)
             converged.append(result.status is Status.CONVERGED)
@@ -154,7 +155,7 @@ def grid(
     return np.geomspace(np.min(ends), np.max(ends), Cs)
 
 
-def counted(fits: Iterable[Any], total: int, verbose: int, title: str = "fastlogreg") -> Iterable[Any]:
+def with_progress(fits: Iterable[Any], total: int, verbose: int, title: str = "fastlogreg") -> Iterable[Any]:
     if not verbose:
         return fits
     from tqdm import tqdm

@@ -50,7 +50,7 @@ def neg_log_loss(margins: np.ndarray, truth: HeldOut) -> float:
     return truth.mean(np.maximum(logs, LEAST_LOG_PROBABILITY))
 
 
-def accuracy(margins: np.ndarray, truth: HeldOut) -> float:
+def share_correct(margins: np.ndarray, truth: HeldOut) -> float:
     return truth.mean((margins[:, 0] > 0 if margins.shape[1] == 1 else margins.argmax(axis=1)) == truth.codes)
 
 
@@ -69,7 +69,7 @@ def area_under_roc(margins: np.ndarray, truth: HeldOut) -> float:
 
 FROM_MARGINS = {
     "neg_log_loss": neg_log_loss,
-    "accuracy": accuracy,
+    "accuracy": share_correct,
     "neg_brier_score": neg_brier_score,
     "roc_auc": area_under_roc,
 }

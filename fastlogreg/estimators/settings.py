@@ -1,6 +1,5 @@
 """A model's parameters, checked, and turned into what the layers below take."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -9,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from fastlogreg.inputs.encoder import Encoder
+from fastlogreg.inputs.notices import warn
 from fastlogreg.inputs.problem import Problem, Reading
 from fastlogreg.solvers.epochs import Schedule
 from fastlogreg.solvers.penalty import Penalty
@@ -25,13 +25,22 @@ SKLEARN_SOLVERS = (
     "newton-cd",
     "newton-cd-gram",
 )
-PENALTIES = ("auto", "l1", "l2", "elasticnet", None)
-FLAGS = (bool, np.bool_)
+PENALTIES = ("auto", "l1", "l2", "elasticnet")
 
 
 def require(holds: Any, name: str, value: Any, expected: str) -> None:
     if not holds:
         raise ValueError(f"The {name!r} parameter must be {expected}. Got {value!r} instead.")
+
+
+def require_one_of(choices: tuple[str | None, ...], name: str, value: Any) -> None:
+    require(isinstance(value, str | None) and value in choices, name, value, f"one of {choices}")
+
+
+def require_flags(model: Any, *names: str) -> None:
+    for name in names:
+        value = getattr(model, name)
+        require(isinstance(value, bool | np.bool_), name, value, "True or False")
 
 
 def is_number(value: Any) -> bool:
@@ -44,24 +53,20 @@ def is_whole(value: Any) -> bool:
 
 def resolve_penalty(penalty: str | None, C: float, l1_ratio: float | None) -> tuple[float, float]:
     """The `C` and `l1_ratio` that a `penalty` leaves in force."""
-    require(
-        isinstance(penalty, str | None) and penalty in PENALTIES, "penalty", penalty, f"one of {PENALTIES}"
-    )
+    require_one_of((*PENALTIES, None), "penalty", penalty)
     require(is_number(C) and C > 0, "C", C, "a positive number, or np.inf for no penalty")
     require(
         l1_ratio is None or (is_number(l1_ratio) and 0 <= l1_ratio <= 1), "l1_ratio", l1_ratio, "from 0 to 1"
     )
     if penalty is None:
         if C not in (1, np.inf):
-            warnings.warn("Setting penalty=None will ignore the C and l1_ratio parameters.", stacklevel=4)
+            warn("Setting penalty=None will ignore the C and l1_ratio parameters.")
         return np.inf, 0.0
     if penalty == "elasticnet" and l1_ratio is None:
         raise ValueError("l1_ratio must be specified when penalty is elasticnet.")
     ratio = {"l1": 1.0, "l2": 0.0}.get(penalty, l1_ratio or 0.0)
     if l1_ratio and l1_ratio != ratio:
-        warnings.warn(
-            f"Inconsistent values: penalty={penalty} with l1_ratio={l1_ratio}. penalty is used.", stacklevel=4
-        )
+        warn(f"Inconsistent values: penalty={penalty} with l1_ratio={l1_ratio}. penalty is used.")
     return float(C), float(ratio)
 
 
@@ -73,7 +78,7 @@ def schedule_of(model: Any) -> Schedule:
         auto_size or (is_whole(size) and size > 0), "batch_size", size, "'auto' or a whole number above 0"
     )
     require(auto_rate or (is_number(rate) and 0 < rate < np.inf), "learning_rate", rate, "'auto' or above 0")
-    seed = getattr(model, "random_state", None)
+    seed = model.random_state
     if isinstance(seed, np.random.RandomState | np.random.Generator):
         seed = int.from_bytes(seed.bytes(8))
     valid = seed is None or (is_whole(seed) and seed >= 0)
@@ -88,43 +93,31 @@ class Settings:
     solver: str | Schedule
     stop: Stop
     reading: Reading
-    penalty_factor: Any = None
-    bounds: Any = None
-    standardize: bool = False
+    penalty_factor: Any
+    bounds: Any
+    standardize: bool
 
     @classmethod
     def of(cls, model: Any, C: float, l1_ratio: float) -> Self:
         """From the parameters that all models share."""
-        m = model
-        known = isinstance(m.solver, str) and (m.solver in SOLVERS or m.solver in SKLEARN_SOLVERS)
-        require(known, "solver", m.solver, f"one of {SOLVERS}")
-        require(is_number(m.tol) and 0 <= m.tol < np.inf, "tol", m.tol, "a number of at least 0")
-        require(
-            is_whole(m.max_iter) and m.max_iter >= 0, "max_iter", m.max_iter, "a whole number of at least 0"
-        )
-        require(
-            m.n_jobs is None or (is_whole(m.n_jobs) and m.n_jobs),
-            "n_jobs",
-            m.n_jobs,
-            "None or a whole number but 0",
-        )
-        require(isinstance(m.fit_intercept, FLAGS), "fit_intercept", m.fit_intercept, "True or False")
-        require(isinstance(m.standardize, FLAGS), "standardize", m.standardize, "True or False")
-        require(
-            m.encoder is None or isinstance(m.encoder, Encoder), "encoder", m.encoder, "an Encoder or None"
-        )
-        weights = m.class_weight
-        known = (
-            weights is None
-            or isinstance(weights, Mapping)
-            or (isinstance(weights, str) and weights == "balanced")
-        )
+        solver, tol, max_iter, n_jobs = model.solver, model.tol, model.max_iter, model.n_jobs
+        encoder, weights = model.encoder, model.class_weight
+        known = isinstance(solver, str) and solver in SOLVERS + SKLEARN_SOLVERS
+        require(known, "solver", solver, f"one of {SOLVERS}")
+        require(is_number(tol) and 0 <= tol < np.inf, "tol", tol, "a number of at least 0")
+        require(is_whole(max_iter) and max_iter >= 0, "max_iter", max_iter, "a whole number of at least 0")
+        known = n_jobs is None or (is_whole(n_jobs) and n_jobs != 0)
+        require(known, "n_jobs", n_jobs, "None or a whole number but 0")
+        require_flags(model, "fit_intercept", "standardize")
+        require(encoder is None or isinstance(encoder, Encoder), "encoder", encoder, "an Encoder or None")
+        known = weights == "balanced" if isinstance(weights, str) else isinstance(weights, None | Mapping)
         require(known, "class_weight", weights, "a dict, 'balanced' or None")
-        drop_reference = np.inf == C and bool(m.fit_intercept)  # only an intercept can stand in for it
-        reading = Reading(weights, bool(m.fit_intercept), m.n_jobs, m.encoder, drop_reference)
-        solver = schedule_of(m) if m.solver == "sgd" else m.solver if m.solver in SOLVERS else "auto"
-        stop = Stop(m.tol / 100, int(m.max_iter))
-        return cls(C, l1_ratio, solver, stop, reading, m.penalty_factor, m.bounds, bool(m.standardize))
+        has_intercept = bool(model.fit_intercept)
+        drop_reference = np.inf == C and has_intercept  # only an intercept can stand in for it
+        reading = Reading(weights, has_intercept, n_jobs, encoder, drop_reference)
+        solver = schedule_of(model) if solver == "sgd" else solver if solver in SOLVERS else "auto"
+        stop = Stop(tol / 100, int(max_iter))
+        return cls(C, l1_ratio, solver, stop, reading, model.penalty_factor, model.bounds, model.standardize)
 
     def penalty(self, problem: Problem) -> Penalty:
         strength: Any = 1 / self.C
@@ -182,9 +175,8 @@ def per_coefficient(values: Any, problem: Problem, name: str, default: float) ->
         columns = {column: j for j, column in enumerate(getattr(encoder, "feature_names_in_", ()))}
         coefficients = {column: j for j, column in enumerate(coefficient_names(encoder, size))}
         where: slice | int
-        for key, value in sorted(
-            values.items(), key=lambda item: item[0] in coefficients
-        ):  # the narrower wins
+        # A level's own entry comes last, to override its column's.
+        for key, value in sorted(values.items(), key=lambda item: item[0] in coefficients):
             if key in columns or (is_whole(key) and 0 <= key < n_columns):
                 where = slice(*np.searchsorted(source, np.array([0, 1]) + columns.get(key, key)))
             elif key in coefficients:

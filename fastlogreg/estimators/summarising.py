@@ -8,10 +8,11 @@ import numpy as np
 from fastlogreg.data.memory import MemoryRows
 from fastlogreg.data.rows import HESSIAN_LIMIT, Rows
 from fastlogreg.data.scores import cluster_products
+from fastlogreg.estimators.classifier import LinearClassifier
 from fastlogreg.estimators.fitting import centred, fitting
-from fastlogreg.estimators.settings import Settings, coefficient_names, require
+from fastlogreg.estimators.settings import Settings, coefficient_names, require, require_one_of
 from fastlogreg.inference.information import Terms, information
-from fastlogreg.inference.likelihood import log_arrangements, null_loss, saturated_loss
+from fastlogreg.inference.likelihood import baseline_loss, log_arrangements, saturated_loss
 from fastlogreg.inference.summary import Summary
 from fastlogreg.inputs.arrays import check_length
 from fastlogreg.inputs.labels import encode_labels
@@ -24,9 +25,9 @@ PENALISED = (
 )
 
 
-class Summarising:
+class Summarising(LinearClassifier):
     def summary(
-        self: Any,
+        self,
         X: Any,
         y: Any,
         *,
@@ -80,11 +81,12 @@ class Summarising:
         rows, terms = problem.rows, Terms(problem.rows, base)
         clusters = None if groups is None else cluster_codes(groups, rows)
         n_obs = observations(rows, sample_weight if weight_type == "frequency" else None, trials)
-        mean_weight, meat, n_groups = rows.class_totals.sum() / rows.n_rows, None, None
+        unit_weight = rows.mean_weight if weight_type == "sampling" else min(1, rows.mean_weight)
+        meat, n_groups = None, None
         with fitting(rows):
             check_match(problem, labels, coef, settings)
             at = centred(rows, coef, intercept)
-            found = information(terms, at, mean_weight if weight_type == "sampling" else min(1, mean_weight))
+            found = information(terms, at, unit_weight)
             if clusters is not None:
                 meat, n_groups = cluster_products(rows, at, clusters)  # type: ignore[arg-type]
                 if n_groups < 2 or n_obs <= found.rank:
@@ -99,16 +101,17 @@ class Summarising:
                     totals = read(sample_weight, None).rows.class_totals
                     factors = dict(zip(labels, class_factors(factors, problem.classes, totals), strict=True))
                 rooted = read(np.sqrt(sample_weight), factors).rows
-                meat = recentred(rooted.score_products(centred(rooted, coef, intercept)), rooted, rows)
+                products = rooted.score_products(centred(rooted, coef, intercept))
+                meat = shifted_products(products, rooted, rows)
             elif cov == "robust":
                 meat = rows.score_products(at)
-            baseline = null_loss(problem, settings.stop)
+            baseline = baseline_loss(problem, settings.stop)
             covariance = terms.covariance(found.inverse, meat)
 
         invalid = found.reasons != ""
         covariance[invalid], covariance[:, invalid] = np.nan, np.nan
         names = ["intercept"] * rows.has_intercept + coefficient_names(encoder, rows.n_features).tolist()
-        shape = (len(labels) - 1, len(names))[len(labels) == 2 :]
+        shape = (len(names),) if len(labels) == 2 else (len(labels) - 1, len(names))
         best = saturated_loss(y, sample_weight, trials, settings.reading.class_weight)
         constant = 0 if reweighted else log_arrangements(y, sample_weight, trials)
         return Summary(
@@ -141,7 +144,7 @@ def check_weight_type(weight_type: Any, sample_weight: Any) -> None:
 
 
 def covariance_type(cov: str, groups: Any, reweighted: bool) -> str:
-    require(isinstance(cov, str) and cov in COVARIANCES, "cov", cov, f"one of {COVARIANCES}")
+    require_one_of(COVARIANCES, "cov", cov)
     if groups is not None:
         require(cov in ("auto", "cluster"), "cov", cov, "'auto' or 'cluster' if groups are given")
         return "cluster"
@@ -186,7 +189,7 @@ def observations(rows: Rows, frequencies: Any, trials: Any) -> float:
     return float(counts.sum(where=trials is None or np.asarray(trials) > 0))
 
 
-def recentred(products: np.ndarray, source: Rows, rows: Rows) -> np.ndarray:
+def shifted_products(products: np.ndarray, source: Rows, rows: Rows) -> np.ndarray:
     """Sums of outer products of the columns of `source`, for the same columns about the centre of `rows`."""
     shift = np.eye(rows.n_features + 1)
     shift[:-1, -1] = source.centre - rows.centre

@@ -6,19 +6,18 @@ import numpy as np
 from scipy.special import entr, gammaln
 
 from fastlogreg.inputs.problem import Problem, read_outcomes, weighted_outcomes
-from fastlogreg.solvers import newton
 from fastlogreg.solvers.grid import fully_shrunk
+from fastlogreg.solvers.newton import null_loss
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.stopping import Stop
 
 
-def null_loss(problem: Problem, stop: Stop) -> float:
-    """The loss with only the intercept and the offsets."""
+def baseline_loss(problem: Problem, stop: Stop) -> float:
+    """The least loss with only the intercept and the offsets."""
     rows = problem.rows
-    ridge = Penalty.on_features(rows.n_features, 0, 1)
-    return (
-        rows.evaluate(fully_shrunk(rows, ridge, stop)).loss if problem.has_offset else newton.null_loss(rows)
-    )
+    if not problem.has_offset:
+        return null_loss(rows)
+    return rows.evaluate(fully_shrunk(rows, Penalty.on_features(rows.n_features, 0, 1), stop)).loss
 
 
 def saturated_loss(y: Any, sample_weight: Any, trials: Any, class_weight: Any) -> float:
