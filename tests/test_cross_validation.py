@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import STORAGES, make_data
-from scipy.special import expit
+from scipy.special import expit, logit
 from sklearn import linear_model
 from sklearn.metrics import get_scorer, log_loss
 from sklearn.model_selection import GroupKFold, KFold, StratifiedKFold, TimeSeriesSplit, cross_val_score
@@ -116,6 +116,27 @@ def test_the_encoder_is_learned_in_each_fold(library, n_levels):
     path = pd.Series(model.coefs_paths_[0, 0, 0, 0, :-1], model.coef_names_)
     assert_allclose(path[alone.coef_names_], alone.coef_[0], atol=5e-3)
     assert path["id=-1"] == 0
+
+
+def test_unpenalised_folds_share_the_reference_level():
+    town = np.resize(["a", "b"], 400)
+    town[:10], town[-8:] = "a", "b"  # "a" is the commonest, but not in the first fold's training rows
+    y = np.where(town == "a", 1.5, -1.5) + np.random.default_rng(0).logistic(size=400) > 0
+    model = LogisticRegressionCV(Cs=[np.inf], cv=KFold(4), refit=False).fit(pd.DataFrame({"town": town}), y)
+    log_odds = [
+        [logit(y[train][town[train] == level].mean()) for level in "ab"] for train, _ in KFold(4).split(y)
+    ]
+    a, b = np.mean(log_odds, axis=0)
+    assert_allclose([model.intercept_[0], model.coef_[0, 0]], [a, b - a], rtol=1e-6)
+
+
+def test_a_fold_may_lack_the_named_reference_level():
+    X, y = make_data(90, 1)
+    frame = pd.DataFrame({"x": X[:, 0], "town": ["z", *np.resize(["a", "b"], 89)]})
+    encoder = Encoder(reference={"town": "z"})
+    model = LogisticRegressionCV(Cs=[1.0], cv=KFold(3), encoder=encoder).fit(frame, y)
+    peer = linear_model.LogisticRegression(tol=1e-10).fit(pd.get_dummies(frame[30:]), y[30:])
+    assert_allclose(model.coefs_paths_[0, 0, 0], np.c_[peer.coef_, peer.intercept_], atol=1e-5)
 
 
 def test_splitters_groups_masks_and_repeated_rows():

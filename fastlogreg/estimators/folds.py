@@ -10,7 +10,7 @@ from fastlogreg.data.memory import MemoryRows
 from fastlogreg.estimators.settings import Settings, coefficient_names, is_whole, per_coefficient, require
 from fastlogreg.inputs.arrays import check_length, check_matrix
 from fastlogreg.inputs.encoder import Encoder
-from fastlogreg.inputs.problem import Outcomes, Problem
+from fastlogreg.inputs.problem import Outcomes, Problem, Reading
 
 USUAL_FOLDS = 5
 
@@ -92,12 +92,9 @@ def training_fold(
     if not learned or learned.passes_through:
         return Fold(replace(whole, rows=rows), settings, slice(None), slice(None))
 
-    # The whole table has already drawn any warnings, and unseen levels are to be expected in a fold.
-    categorical = [column["name"] for column in learned.to_state()["columns"] if "levels" in column]
-    encoder: Encoder = settings.reading.new_encoder().set_params(categorical=categorical, unknown="ignore")
-    matrix = encoder.learn_transform(
-        X, counts if weights is None else counts * weights, settings.reading.drop_reference
-    )
+    weights = counts if weights is None else counts * weights
+    encoder = fold_encoder(X, learned, settings.reading, weights)
+    matrix = encoder.learn_transform(X, weights, settings.reading.drop_reference)
     rows = MemoryRows.of(
         check_matrix(matrix), rows.target, len(whole.classes), rows.has_intercept, settings.reading.n_jobs
     )
@@ -114,3 +111,15 @@ def training_fold(
         settings = replace(settings, bounds=[side[like] for side in settings.limits(whole)])
     own = np.flatnonzero(found >= 0)
     return Fold(replace(whole, rows=rows, encoder=encoder), settings, own, found[own])
+
+
+def fold_encoder(X: Any, learned: Encoder, reading: Reading, weights: np.ndarray) -> Encoder:
+    """One that reads the same columns as categories as `learned` does, with the same reference levels."""
+    columns = {column["name"]: column for column in learned.to_state()["columns"] if "levels" in column}
+    # The whole table has already drawn any warnings, and unseen levels are to be expected in a fold.
+    encoder = reading.new_encoder().set_params(categorical=list(columns), unknown="ignore")
+    references = {name: c["reference"][0] for name, c in columns.items() if len(c["reference"]) == 1}
+    if references:  # coefficients against another reference could not be compared or averaged
+        seen: Any = encoder.tally(X, weights).columns
+        encoder.reference = {name: level for name, level in references.items() if level in seen[name].rows}
+    return encoder
