@@ -25,9 +25,9 @@ def log_sigmoid(z: Any) -> Any:
     return elementwise(z, True)
 
 
-def elementwise(z: Any, logarithm: bool) -> Any:
+def elementwise(z: Any, logarithm: bool, n_jobs: int | None = None) -> Any:
     values = np.array(as_numbers(z, "z"), np.float64, order="C")
-    map_sigmoid(block_count(values.size, None), values.reshape(-1), logarithm)
+    map_sigmoid(block_count(values.size, n_jobs), values.reshape(-1), logarithm)
     return values[()]
 
 

@@ -247,3 +247,27 @@ print(LogisticRegressionCV().fit(X, X[:, 0] > np.sin(np.arange(200))).scores_.su
     X = np.random.default_rng(0).normal(size=(200, 3))
     expected = LogisticRegressionCV().fit(X, X[:, 0] > np.sin(np.arange(200))).scores_.sum()
     assert float(printed) == pytest.approx(expected)
+
+
+def test_groups_labels_and_offsets_in_another_order_draw_a_warning():
+    X, y = make_data(100, 2)
+    X, y, groups = pd.DataFrame(X), pd.Series(y), pd.Series(np.arange(100) % 40)
+    model = LogisticRegressionCV(Cs=[np.inf], cv=GroupKFold(2), scoring="accuracy")
+    for name, call in (
+        ("groups", lambda: model.fit(X, y, groups=groups[::-1])),
+        ("groups", lambda: model.summary(X, y, groups=groups[::-1])),
+        ("y", lambda: model.score(X, y[::-1])),
+        ("offset", lambda: model.predict(X, offset=groups[::-1])),
+    ):
+        with pytest.warns(UserWarning, match=f"{name} has the index of X in another order"):
+            call()
+
+
+@pytest.mark.parametrize("scoring", [None, "f1"])
+def test_scoring_keeps_to_n_jobs(scoring, monkeypatch):
+    asked = set()
+    monkeypatch.setattr("fastlogreg.kernels.threads.WORK_PER_BLOCK", 1)
+    monkeypatch.setattr("fastlogreg.kernels.threads.thread_count", lambda n_jobs: asked.add(n_jobs) or 1)
+    X, y = make_data()
+    LogisticRegressionCV(Cs=[1.0], scoring=scoring, n_jobs=1).fit(X, y).score(X, y)
+    assert asked == {1}

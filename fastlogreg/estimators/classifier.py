@@ -76,7 +76,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
             from fastlogreg.inputs.dask_blocks import mean_score
 
             return mean_score(self._for_workers().score, X, y, sample_weight, offset)
-        warn_if_misaligned(X, y=y, sample_weight=sample_weight, offset=offset)
+        warn_if_misaligned(X, y=y, sample_weight=sample_weight)
         return accuracy(y, self.predict(X, offset=offset), sample_weight=sample_weight)
 
     def sparsify(self) -> Self:
@@ -187,7 +187,9 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
 
     def _predict(self, X: Any, offset: Any, kind: int) -> np.ndarray:
         coef, intercept = self._stored_coefficients()
-        if offset is None and getattr(self, "needs_offset_", False):
+        if offset is not None:
+            warn_if_misaligned(X, offset=offset)
+        elif getattr(self, "needs_offset_", False):
             raise ValueError(
                 "This model was fitted with an offset, so it needs one to predict: pass offset=."
             )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from fastlogreg.estimators.classifier import PREDICTED_WITH
 from fastlogreg.estimators.fitting import (
     centred,
     fitted_attributes,
@@ -20,7 +21,7 @@ from fastlogreg.estimators.settings import PENALTIES, Settings, require, require
 from fastlogreg.estimators.summarising import Summarising
 from fastlogreg.inputs.arrays import check_length, check_weights
 from fastlogreg.inputs.encoder import Encoder
-from fastlogreg.inputs.frames import refuse_dask
+from fastlogreg.inputs.frames import refuse_dask, warn_if_misaligned
 from fastlogreg.inputs.labels import encode_labels
 from fastlogreg.inputs.notices import warn
 from fastlogreg.inputs.problem import Outcomes, Problem, read_outcomes, read_problem
@@ -153,6 +154,7 @@ class LogisticRegressionCV(Summarising):
         settings = path_settings(self, Cs, ratios[0])
         refuse_dask(X, "LogisticRegressionCV", "Choose C on a sample of the rows.")
         problem = read_problem(X, y, settings.reading, sample_weight, offset, trials)
+        warn_if_misaligned(X, groups=groups)
         rows = problem.rows
         outcomes = read_outcomes(np.asarray(y).ravel(), sample_weight, trials)
         with fitting(rows) as progress:
@@ -188,10 +190,12 @@ class LogisticRegressionCV(Summarising):
         if self.scoring is None:
             return super().score(X, y, sample_weight, offset=offset)
         refuse_dask(X, "A score other than the accuracy", "Compute the predictions, and score those.")
-        scorer, margins = scorer_of(self.scoring), self.decision_function(X, offset=offset)
-        if not isinstance(scorer, str):
-            fitted = {name: getattr(self, name) for name in ("coef_", "intercept_", "classes_", "encoder_")}
-            return call_scorer(scorer, X, y, sample_weight, offset_=offset, **fitted)
+        self._check_fitted()
+        warn_if_misaligned(X, y=y, sample_weight=sample_weight)
+        if not isinstance(scorer := scorer_of(self.scoring), str):
+            fitted = {name: getattr(self, name) for name in ("coef_", "intercept_", *PREDICTED_WITH)}
+            return call_scorer(scorer, X, y, sample_weight, self.n_jobs, offset_=offset, **fitted)
+        margins = self.decision_function(X, offset=offset)
         (labels, codes), known = encode_labels(y), np.asarray(self.classes_).tolist()
         check_length(codes, len(margins), "y")
         if unknown := [label for label in labels.tolist() if label not in known]:
@@ -253,7 +257,7 @@ class LogisticRegressionCV(Summarising):
                         failed_Cs.append(Cs[i])
                         failure = fold.problem, stage.result
                 guides[r] = found
-                scores[-1][r] = score_path(scorer, X, fold.problem, truth, coefs, intercepts)
+                scores[-1][r] = score_path(scorer, X, fold.problem, truth, coefs, intercepts, self.n_jobs)
                 paths[-1][r][..., :-1][..., fold.shared] = coefs[..., fold.own]
                 paths[-1][r][..., -1] = intercepts
         require(scores, "cv", self.cv, "a source of at least one fold (a generator can be used only once)")

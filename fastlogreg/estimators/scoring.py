@@ -11,7 +11,7 @@ from fastlogreg.compat import HAS_SKLEARN
 from fastlogreg.data.prediction import predict_rows
 from fastlogreg.estimators.logistic import LogisticRegression
 from fastlogreg.estimators.settings import require
-from fastlogreg.functions import log_sigmoid
+from fastlogreg.functions import elementwise
 from fastlogreg.inputs.frames import is_frame
 from fastlogreg.inputs.problem import Outcomes, Problem
 from fastlogreg.kernels.link import MARGINS
@@ -44,7 +44,7 @@ class HeldOut(NamedTuple):
 
 def neg_log_loss(margins: np.ndarray, truth: HeldOut) -> float:
     if margins.shape[1] == 1:
-        logs = log_sigmoid(margins[:, 0] * (2.0 * truth.codes - 1))
+        logs = elementwise(margins[:, 0] * (2.0 * truth.codes - 1), logarithm=True, n_jobs=1)
     else:
         logs = log_softmax(margins, axis=1)[np.arange(len(margins)), truth.codes]
     return truth.mean(np.maximum(logs, LEAST_LOG_PROBABILITY))
@@ -101,8 +101,10 @@ class HeldOutModel(LogisticRegression):
         return super()._predict(X, self.offset_ if offset is None else offset, kind)
 
 
-def call_scorer(scorer: Callable[..., float], X: Any, y: Any, weights: Any, **fitted: Any) -> float:
-    model = HeldOutModel()
+def call_scorer(
+    scorer: Callable[..., float], X: Any, y: Any, weights: Any, n_jobs: int | None, **fitted: Any
+) -> float:
+    model = HeldOutModel(n_jobs=n_jobs)
     model._adopt(fitted)
     return float(scorer(model, X, y) if weights is None else scorer(model, X, y, sample_weight=weights))
 
@@ -114,6 +116,7 @@ def score_path(
     truth: HeldOut,
     coefs: np.ndarray,
     intercepts: np.ndarray,
+    n_jobs: int | None,
 ) -> list[float]:
     """The score of each model in `coefs`, which is models × outputs × features."""
     if isinstance(scorer, str):
@@ -122,7 +125,7 @@ def score_path(
     offsets = truth.offsets[:, 0] if truth.offsets is not None and coefs.shape[1] == 1 else truth.offsets
     shared = {"classes_": fold.classes, "encoder_": fold.encoder, "offset_": offsets}
     return [
-        call_scorer(scorer, X, y, truth.weights, coef_=coef, intercept_=intercept, **shared)
+        call_scorer(scorer, X, y, truth.weights, n_jobs, coef_=coef, intercept_=intercept, **shared)
         for coef, intercept in zip(coefs, intercepts, strict=True)
     ]
 

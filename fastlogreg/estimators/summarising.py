@@ -15,6 +15,7 @@ from fastlogreg.inference.information import Terms, information
 from fastlogreg.inference.likelihood import baseline_loss, log_arrangements, saturated_loss
 from fastlogreg.inference.summary import Summary
 from fastlogreg.inputs.arrays import check_length
+from fastlogreg.inputs.frames import warn_if_misaligned
 from fastlogreg.inputs.labels import encode_labels
 from fastlogreg.inputs.problem import Problem, class_factors, read_problem
 
@@ -78,6 +79,7 @@ class Summarising(LinearClassifier):
             return read_problem(X, y, reading, weights, offset, trials)
 
         problem = read(sample_weight)
+        warn_if_misaligned(X, groups=groups)
         rows, terms = problem.rows, Terms(problem.rows, base)
         clusters = None if groups is None else cluster_codes(groups, rows)
         n_obs = observations(rows, sample_weight if weight_type == "frequency" else None, trials)
