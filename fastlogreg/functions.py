@@ -69,21 +69,18 @@ def loss_and_gradient(
     coef_gradient : array of the shape of `coef`
     intercept_gradient : float if `coef` has one dimension, otherwise an array of shape (K,)
     """
-    X, given = check_matrix(X), as_numbers(coef, "coef")
+    X, given = check_matrix(X), as_numbers(coef, "coef").astype(np.float64, copy=False)
     coef, labels = np.atleast_2d(given), per_row(as_labels(y), X.shape[0], "y")
     if coef.shape[1:] != X.shape[1:]:
         raise ValueError(f"X has {X.shape[1]} features, but coef has shape {given.shape}.")
-    intercepts = np.ravel(intercept) if np.size(intercept) > 1 else np.full(len(coef), np.ravel(intercept)[0])
+    intercepts = as_numbers(intercept, "intercept").astype(np.float64).ravel()
+    intercepts = intercepts.repeat(len(coef)) if len(intercepts) == 1 else intercepts
     if len(intercepts) != len(coef):
         raise ValueError(f"coef has {len(coef)} row(s), but intercept has {len(intercepts)} values.")
     if len(coef) == 2:  # a softmax of two classes is the sigmoid of their difference
+        difference = coef[1] - coef[0], intercepts[1] - intercepts[0]
         loss, gradient, last = loss_and_gradient(
-            X,
-            labels,
-            coef[1] - coef[0],
-            intercepts[1] - intercepts[0],
-            sample_weight=sample_weight,
-            n_jobs=n_jobs,
+            X, labels, *difference, sample_weight=sample_weight, n_jobs=n_jobs
         )
         return loss, np.array([-gradient, gradient]), np.array([-last, last])
     n_classes = max(2, len(coef))
@@ -96,12 +93,9 @@ def loss_and_gradient(
         )
     target = make_target(labels, check_weights(sample_weight, X.shape[0]), None, n_classes)
     rows = MemoryRows(matrix_of(X, n_jobs, has_intercept=True), target, n_classes)
-    at = rows.evaluate(np.column_stack([coef, intercepts]).astype(np.float64))
+    at = rows.evaluate(np.column_stack([coef, intercepts]))
     if not np.isfinite(at.loss):
         rows.matrix.refuse_bad_values()
         raise ValueError("The margins are not finite: check coef and intercept.")
-    return (
-        at.loss,
-        at.gradient[:, :-1].reshape(given.shape),
-        at.gradient[:, -1] if given.ndim > 1 else at.gradient[0, -1],
-    )
+    last = at.gradient[:, -1] if given.ndim > 1 else at.gradient[0, -1]
+    return at.loss, at.gradient[:, :-1].reshape(given.shape), last

@@ -8,7 +8,7 @@ import scipy.sparse as sp
 
 from fastlogreg import metrics
 from fastlogreg.inputs.columns import names_of
-from fastlogreg.inputs.frames import Kind, read
+from fastlogreg.inputs.frames import Kind, is_frame, read
 from fastlogreg.inputs.predictions import check_probabilities, match_scores, read_truth
 
 if TYPE_CHECKING:
@@ -285,7 +285,7 @@ def decision_boundary(model: Any, X: Any, y: Any = None, *, ax: "Axes | None" = 
     margin = np.where(high > low, 0.05 * (high - low), 1)
     across, up = np.linspace(low - margin, high + margin, _GRID_STEPS).T
     grid = np.stack(np.meshgrid(across, up), axis=-1).reshape(-1, 2)
-    probabilities = model.predict_proba(_like(X, grid, names)).reshape(_GRID_STEPS, _GRID_STEPS, -1)
+    probabilities = model.predict_proba(_like(X, grid, table.names)).reshape(_GRID_STEPS, _GRID_STEPS, -1)
     n_classes = probabilities.shape[-1]
     colours = to_rgba_array([f"C{k}" for k in range(n_classes)])
     image = colours[probabilities.argmax(axis=-1)]
@@ -311,8 +311,8 @@ def decision_boundary(model: Any, X: Any, y: Any = None, *, ax: "Axes | None" = 
 
 def _like(X: Any, grid: np.ndarray, names: list[Any]) -> Any:
     """The grid as the same kind of table as X, so that the model matches its columns by name."""
-    if not isinstance(names[0], str):
-        return grid
+    if not isinstance(names[0], str):  # only pandas has such labels, and narwhals cannot set them
+        return type(X)(grid, columns=names) if is_frame(X) else grid
     import narwhals as nw
 
     return nw.from_numpy(grid, schema=names, backend=nw.get_native_namespace(X)).to_native()

@@ -47,6 +47,8 @@ def encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         return value
     if isinstance(value, list | range):
         return [encode(item, arrays) for item in value]
+    if hasattr(value, "__array__") and not hasattr(value, "items"):  # such as a Polars Series
+        value = np.asarray(value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         arrays[name := f"{len(arrays)}.npy"] = value
         return {"array": name}

@@ -297,3 +297,8 @@ def test_other_spellings_of_a_binary_problem():
     assert_close(loss_and_gradient(X, 2 * y - 1, coef, intercept)[0], loss)
     opposite = loss_and_gradient(X, 1 - y, coef, intercept)[0]
     assert_close(loss_and_gradient(X, 0.25 + y / 2, coef, intercept)[0], 0.75 * loss + 0.25 * opposite)
+
+
+def test_two_rows_of_unsigned_coefficients_do_not_wrap_around():
+    loss = loss_and_gradient([[1.0]], [1], np.uint8([[1], [0]]), np.uint8([2, 0]))[0]
+    assert loss == pytest.approx(np.log1p(np.exp(3)))

@@ -150,3 +150,11 @@ def test_the_history_ends_at_the_last_iteration_and_a_stream_has_none(ax):
 def test_the_wrong_object_is_refused(ax, draw):
     with pytest.raises(ValueError, match="This plot needs"):
         draw(LogisticRegression(), ax=ax)
+
+
+def test_a_boundary_follows_columns_with_numbers_as_labels(ax):
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 2)), columns=[2020, 2021])
+    model = LogisticRegression().fit(X, X[2020] > 0.5)
+    plot.decision_boundary(model, X[[2021, 2020]], ax=ax)
+    boundary = ax.collections[0].get_paths()[0].vertices
+    assert_allclose(boundary[:, ::-1] @ model.coef_[0], -model.intercept_[0], atol=1e-3)

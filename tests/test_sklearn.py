@@ -182,3 +182,9 @@ def test_to_sklearn_carries_the_penalty_that_cross_validation_chose():
 def test_to_sklearn_refuses_an_offset():
     with pytest.raises(ValueError, match="offset"):
         LogisticRegression().fit(X, y, offset=X[:, 0]).to_sklearn()
+
+
+def test_no_penalty_warns_of_an_l1_ratio_at_the_callers_line():
+    with pytest.warns(UserWarning, match="will ignore") as caught:
+        LogisticRegression(None, l1_ratio=0.5).fit([[0], [0], [1], [1]], [0, 1, 0, 1])
+    assert caught[0].filename == __file__

@@ -268,3 +268,8 @@ def test_a_generator_is_left_out_with_a_warning(path):
 def test_a_missing_folder_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match="no folder .*absent"):
         LogisticRegression().fit(X, y).save(tmp_path / "absent" / "model.flr")
+
+
+def test_a_parameter_may_be_any_kind_of_array(path):
+    model = LogisticRegression(penalty_factor=pd.Index([1.0, 0.0, 2.0])).fit(X, y)
+    assert_array_equal(reloaded(model, path).penalty_factor, [1, 0, 2])

@@ -105,7 +105,7 @@ def test_frequency_weights_equal_repeated_rows(errors, class_weight):
     X, y = make_data()
     counts, given = np.arange(400) % 4 * (1 + y), ERRORS[errors][0]
     params = {"class_weight": class_weight}
-    ours = summarise(X, y, params, sample_weight=counts, weight_type="frequency", **given)
+    ours = summarise(X, y, params, sample_weight=counts.astype(np.uint8), weight_type="frequency", **given)
     given = {"groups": GROUPS.repeat(counts)} if "groups" in given else given
     repeated = summarise(X.repeat(counts, axis=0), y.repeat(counts), params, **given)
     assert_allclose(ours.cov, repeated.cov, atol=1e-9)

@@ -59,7 +59,7 @@ def resolve_penalty(penalty: str | None, C: float, l1_ratio: float | None) -> tu
         l1_ratio is None or (is_number(l1_ratio) and 0 <= l1_ratio <= 1), "l1_ratio", l1_ratio, "from 0 to 1"
     )
     if penalty is None:
-        if C not in (1, np.inf):
+        if C not in (1, np.inf) or l1_ratio:
             warn("Setting penalty=None will ignore the C and l1_ratio parameters.")
         return np.inf, 0.0
     if penalty == "elasticnet" and l1_ratio is None:

@@ -102,7 +102,7 @@ class Summarising(LinearClassifier):
                 if factors == "balanced":
                     totals = read(sample_weight, None).rows.class_totals
                     factors = dict(zip(labels, class_factors(factors, problem.classes, totals), strict=True))
-                rooted = read(np.sqrt(sample_weight), factors).rows
+                rooted = read(np.power(sample_weight, 0.5), factors).rows  # np.sqrt of uint8 is float16
                 products = rooted.score_products(centred(rooted, coef, intercept))
                 meat = shifted_products(products, rooted, rows)
             elif cov == "robust":
