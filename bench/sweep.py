@@ -1,112 +1,131 @@
-"""Look for slow corners: `python -m bench.sweep` times fit and predict on many kinds of input.
+"""Look for slow corners: time every feature on every kind of input, beside the quickest peer.
 
-scikit-learn runs at its default tolerance with the quicker of two solvers, so it is flattered: it may stop
-short of the optimum. Use `bench.race` for a comparison at equal accuracy.
+Ratios are the peer's time over ours. A pair that would be slow runs on the input's first rows. Peers run at
+their defaults, which flatters them: use `bench.race` for a comparison at equal accuracy.
 """
 
 import argparse
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from fnmatch import fnmatch
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NamedTuple
 
-import numpy as np
-import scipy.sparse as sp
+import joblib
+from numba.core.event import install_recorder
 
-from bench.generators import correlated
-from fastlogreg import LogisticRegression
+from bench.arguments import matching, positive
+from bench.measure import Call, format_figure
+from bench.sweep_features import FEATURES, PLAIN, Feature, Match
+from bench.sweep_inputs import INPUTS, Data
 
-Case = tuple[Any, ...]  # X, y and perhaps weights
-SEED = 2027
-SHAPES = [
-    (100, 3, 2),
-    (100, 3, 3),
-    (1000, 50, 2),
-    (1000, 10, 5),
-    (300, 500, 2),
-    (1000, 500, 3),
-    (10_000, 500, 2),
-]
-SHAPES += [
-    (10_000, 10, 100),
-    (20_000, 100, 30),
-    (100_000, 3, 2),
-    (100_000, 20, 3),
-    (100_000, 500, 2),
-    (10**7, 3, 2),
-]
-# scikit-learn's Newton solver is tried up to this many coefficients.
-NEWTON_LIMIT = 1100
+ACCURACY = 1e-6
+# An input is never cut below this many rows, nor below this many for each class.
+FEWEST_ROWS, ROWS_PER_CLASS = 500, 10
+GROWTH = 4
+# A quick call is repeated for this long, and its best time counts.
+REPEAT_SECONDS = 0.02
+# Idle BLAS and OpenMP threads spin, and would slow the other side's.
+PAUSE_SECONDS = 0.03
+WORST = 15
 
 
-def cases() -> Iterator[tuple[str, Callable[[], Case]]]:
-    import pandas as pd
-    import polars as pl
-    import pyarrow as pa
-
-    for n, p, classes in SHAPES:
-        yield f"{n}x{p}x{classes}", partial(correlated, n, p, SEED, classes)
-    X, y = correlated(200_000, 30, SEED)
-    columns, thin = {f"x{j}": X[:, j].copy() for j in range(30)}, np.where(X > 1.2, X, 0)
-    kinds: dict[str, Callable[[], Case]] = {
-        "column-major": lambda: (np.asfortranarray(X), y),
-        "strided": lambda: (X[:, ::2], y),
-        "float32": lambda: (X.astype(np.float32), y),
-        "int64": lambda: ((X * 3).astype(np.int64), y),
-        "int8": lambda: ((X * 3).astype(np.int8), y),
-        "bool": lambda: (X > 0, y),
-        "text labels": lambda: (X, np.array(["no", "yes"])[y]),
-        "object labels": lambda: (X, np.array(["no", "yes"], dtype=object)[y]),
-        "weights": lambda: (X, y, np.random.default_rng(SEED).exponential(size=len(y))),
-        "pandas": lambda: (pd.DataFrame(columns), y),
-        "polars": lambda: (pl.DataFrame(columns), y),
-        "arrow": lambda: (pa.table(columns), y),
-        "csr, 3 classes": lambda: (sp.csr_array(thin), y + (X[:, 0] > 1)),
-        "csr, full": lambda: (sp.csr_array(X), y),
-    }
-    yield from kinds.items()
-    for form in ("csr", "csc", "coo"):
-        yield form, lambda form=form: (sp.csr_array(thin).asformat(form), y)
+class Timing(NamedTuple):
+    seconds: float
+    answer: Any
 
 
-def seconds(call: Callable[[], Any]) -> float:
-    """The best of a few runs; the first may compile."""
+class Line(NamedTuple):
+    ratio: float
+    peer: str
+    text: str
+
+
+def timed(call: Call, at_least: float = 0) -> Timing:
     times: list[float] = []
-    while len(times) < 2 or (len(times) < 20 and sum(times[1:]) < 0.2):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    time.sleep(0.1)  # lets idle threads stop spinning
-    return min(times)
+    while not times or sum(times) < at_least:
+        with install_recorder("numba:compiler_lock") as compiling:
+            start = time.perf_counter()
+            answer = call()
+            seconds = time.perf_counter() - start
+        if not compiling.buffer:
+            times.append(seconds)
+    if at_least and joblib.cpu_count() > 1:
+        time.sleep(PAUSE_SECONDS)
+    return Timing(min(times), answer)
 
 
-def main() -> None:
-    from sklearn.linear_model import LogisticRegression as Peer
+def largest_match(
+    feature: Feature, heads: Iterator[Data], last: int, seconds: float
+) -> tuple[int, Match | None]:
+    """Take more and more rows, until the next step would add over `seconds` to the sides' times."""
+    before = None
+    for data in heads:
+        if len(data.y) == last:
+            return last, feature.match(data)
+        if match := feature.match(data):
+            spent = sum(timed(call).seconds for call in (match.ours, *match.peers.values()))
+            if (spent if before is None else GROWTH * (spent - before)) > seconds:
+                break
+            before = spent
+    return len(data.y), match
 
+
+def compare(match: Match) -> Line:
+    ours = timed(match.ours, REPEAT_SECONDS)
+    peers = {name: timed(call, REPEAT_SECONDS) for name, call in match.peers.items()}
+    peer = min(peers, key=lambda name: peers[name].seconds)
+    ratio, note = peers[peer].seconds / ours.seconds, ""
+    if match.objective:
+        best = match.objective(ours.answer)
+        gaps = {name: match.objective(timing.answer) / best - 1 for name, timing in peers.items()}
+        if min(gaps.values()) < -ACCURACY:
+            note = f"OURS stops short by {-min(gaps.values()):.0e}"
+        elif gaps[peer] > ACCURACY:
+            note = f"stops short by {gaps[peer]:.0e}"
+            for name in (name for name in peers if gaps[name] <= ACCURACY):
+                note += f"; {name} arrives, {peers[name].seconds / ours.seconds:.2f}×"
+    return Line(ratio, peer, f"{format_figure(ours.seconds)} | {ratio:.2f}× | {peer} | {note}")
+
+
+def sweep(name: str, features: list[str], seed: int, seconds: float) -> Iterator[Line]:
+    kind = INPUTS[name]
+    X, y = kind.generate(seed=seed)
+    head = cache(lambda rows: kind.convert(X[:rows], y[:rows]))
+    fewest = min(len(y), max(FEWEST_ROWS, ROWS_PER_CLASS * (y.max() + 1)))
+    sizes = [rows for k in range(16, -1, -1) if (rows := len(y) // GROWTH**k) >= fewest]
+    for title in features:
+        if kind.varies in (feature := FEATURES[title]).inputs:
+            rows, match = largest_match(feature, map(head, sizes), len(y), seconds * feature.patience)
+            if match:
+                line = compare(match)
+                yield line._replace(text=f"| {title} | {name} | {rows:,} | {line.text} |")
+
+
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=["*"], help="cases to run, with * as a wildcard")
-    names = parser.parse_args().names
-    warnings.simplefilter("ignore")
-    print(
-        "| input | fit | scikit-learn / ours | predict_proba | scikit-learn / ours |\n|---|---|---|---|---|"
+    parser.add_argument(
+        "features", nargs="*", default=["*"], help=f"with * as a wildcard: {', '.join(FEATURES)}"
     )
-    for name, make in cases():
-        if not any(fnmatch(name, pattern) for pattern in names):
-            continue
-        data, ours = make(), LogisticRegression()
-        fit = seconds(partial(ours.fit, *data))
-        peers = [Peer(), Peer(solver="newton-cholesky")][: 1 + (ours.coef_.size <= NEWTON_LIMIT)]
-        peer_fit = min(seconds(partial(peer.fit, *data)) for peer in peers)
-        predict, peer_predict = (seconds(partial(model.predict_proba, data[0])) for model in (ours, peers[0]))
-        cells = (
-            f"{fit * 1e3:.3g} ms",
-            f"{peer_fit / fit:.1f}×",
-            f"{predict * 1e3:.3g} ms",
-            f"{peer_predict / predict:.1f}×",
-        )
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    parser.add_argument("--inputs", nargs="+", default=["*"], help=f"likewise: {', '.join(INPUTS)}")
+    parser.add_argument("--seed", type=int, default=0, help="of the generated data")
+    parser.add_argument("--seconds", type=positive, default=0.15, help="the time to which a pair is cut")
+    options = parser.parse_args(argv)
+    try:
+        features, inputs = matching(list(FEATURES), options.features), matching(list(INPUTS), options.inputs)
+    except ValueError as error:
+        parser.error(str(error))
+    header = "| feature | input | rows | ours | ratio | peer | note |\n" + "|---" * 7 + "|"
+    print(header)
+    lines = []
+    with warnings.catch_warnings(action="ignore"):
+        for name in inputs:
+            for line in sweep(name, features, options.seed, options.seconds):
+                lines.append(line)
+                print(line.text, flush=True)
+    for title, own in (("peers", False), (PLAIN, True)):
+        if worst := sorted(line for line in lines if line.peer.startswith(PLAIN) == own)[:WORST]:
+            print(f"\nWorst against {title}:\n", header, *(line.text for line in worst), sep="\n")
 
 
 if __name__ == "__main__":
