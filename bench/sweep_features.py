@@ -17,7 +17,7 @@ from sklearn import linear_model as sk
 from sklearn import metrics as sk_metrics
 from sklearn.compose import make_column_transformer
 from sklearn.pipeline import Pipeline
-from sklearn.preprocessing import OneHotEncoder
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 from sklearn.utils.class_weight import compute_sample_weight
 
 import fastlogreg
@@ -53,7 +53,9 @@ class Feature:
 
 def one_hot(data: Data) -> Any:
     encoder = OneHotEncoder(handle_unknown="ignore")
-    return make_column_transformer((encoder, list(data.categories)), remainder="passthrough")
+    return make_column_transformer(
+        (encoder, list(data.categories)), remainder=FunctionTransformer(np.asarray)
+    )
 
 
 def our_fit(data: Data, **params: Any) -> Call:

@@ -26,6 +26,11 @@ from fastlogreg.inputs.frames import is_frame
 pytestmark = pytest.mark.filterwarnings("error")
 
 
+def margins_of(encoder, frame, coef):
+    matrix, coef = encoder.transform_for_scoring(frame, coef)
+    return matrix @ coef.T
+
+
 def text_as(dtype):
     def make(data):
         frame = pd.DataFrame(data)
@@ -94,8 +99,8 @@ def test_matches_one_hot_encoder(make, n_towns):
     shuffled = make({"extra": data["age"]} | dict(reversed(data.items())))
     assert_array_equal(dense(encoder.transform(shuffled)), expected)
     coef = np.random.default_rng(1).normal(size=(3, expected.shape[1]))
-    assert_allclose(encoder.margins(shuffled, coef), expected @ coef.T)
-    assert_allclose(encoder.margins(shuffled[:2], coef), expected[:2] @ coef.T)
+    assert_allclose(margins_of(encoder, shuffled, coef), expected @ coef.T)
+    assert_allclose(margins_of(encoder, shuffled[:2], coef), expected[:2] @ coef.T)
     assert encoder.transform(shuffled[:0]).shape == (0, expected.shape[1])
 
 
@@ -113,7 +118,7 @@ def test_names_and_missing_values(make):
     coef = np.arange(10.0)[None]
     for repeats in (1, 20):
         many = make({name: column * repeats for name, column in data.items()})
-        assert_allclose(encoder.margins(many, coef)[:3], matrix @ coef.T)
+        assert_allclose(margins_of(encoder, many, coef)[:3], matrix @ coef.T)
     assert_array_equal(encoder.transform(make(dict.fromkeys(data, [None]))), matrix[[1]])
 
 
@@ -130,9 +135,9 @@ def test_bad_values_name_the_column(make, rows):
     ]:
         frame = make({"x": [x] * rows, "job": [job] * rows})
         with pytest.raises(ValueError, match=message):
-            encoder.margins(frame, coef)
+            margins_of(encoder, frame, coef)
     with pytest.raises(ValueError, match="lacks.*'job'"):
-        encoder.margins(make({"x": [1.0] * rows}), coef)
+        margins_of(encoder, make({"x": [1.0] * rows}), coef)
 
 
 @pytest.mark.parametrize("n_towns", [3, 60, 200])
@@ -147,7 +152,7 @@ def test_unseen_level_is_the_weighted_average_whatever_the_reference(n_towns, ro
         encoder = Encoder(reference={"town": reference}).fit(train, sample_weight=weights)
         coef = np.array([[0] + [e - effect[reference] for town, e in effect.items() if town != reference]])
         with pytest.warns(UserWarning, match=f"'town' has 1 in {rows // 2} row.*'new'") as caught:
-            assert_allclose(encoder.margins(test, coef)[:, 0] + effect[reference], expected)
+            assert_allclose(margins_of(encoder, test, coef)[:, 0] + effect[reference], expected)
         assert len(caught) == 1
         matrix = encoder.set_params(unknown="ignore").transform(test)
         if n_towns == 200:
@@ -155,7 +160,7 @@ def test_unseen_level_is_the_weighted_average_whatever_the_reference(n_towns, ro
         else:
             assert_allclose(matrix @ coef[0] + effect[reference], expected)
         with pytest.raises(ValueError, match="not seen in training.*'town'"):
-            encoder.set_params(unknown="error").margins(test, coef)
+            margins_of(encoder.set_params(unknown="error"), test, coef)
 
 
 def test_sparse_output_is_canonical():
@@ -172,7 +177,7 @@ def test_many_unseen_levels_take_little_memory():
     strangers = pd.DataFrame({"id": np.arange(5000, 10_000)})
     tracemalloc.start()
     encoder.transform(strangers)
-    margins = encoder.margins(strangers, np.arange(5000.0)[None])
+    margins = margins_of(encoder, strangers, np.arange(5000.0)[None])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 5e6
@@ -211,16 +216,19 @@ def test_batches_give_the_same_encoding():
         whole[4:],
     ]
     encoder = Encoder(missing="indicator")
-    expected = clone(encoder).learn([whole], [weights], drop_reference=True).to_state()
-    assert encoder.learn(batches, np.split(weights, [0, 2, 4]), drop_reference=True).to_state() == expected
+    expected = clone(encoder).from_tally(encoder.tally(whole, weights), drop_reference=True).to_state()
+    first, *others = (
+        encoder.tally(*pair) for pair in zip(batches, np.split(weights, [0, 2, 4]), strict=True)
+    )
+    assert encoder.from_tally(sum(others, first), drop_reference=True).to_state() == expected
     a, b = (pickle.loads(pickle.dumps(encoder.tally(whole[s], weights[s]))) for s in (slice(3), slice(3, 5)))
     assert clone(encoder).from_tally(b + a, True).to_state() == expected
     with pytest.raises(ValueError, match="same columns.*'c'"):
-        encoder.learn([whole, whole[["x"]]])
+        encoder.tally(whole) + encoder.tally(whole[["x"]])
     with pytest.raises(ValueError, match="'c' holds numbers in some"):
-        encoder.learn([whole, whole.assign(c=1)])
+        encoder.tally(whole) + encoder.tally(whole.assign(c=1))
     with pytest.raises(ValueError, match="no rows"):
-        encoder.learn([])
+        encoder.fit(whole[:0])
 
 
 def test_state_and_pickle_keep_values_and_types():

@@ -21,11 +21,11 @@ def unsigned(indices: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(indices).view(f"u{indices.itemsize}")
 
 
-def check_structure(X: Any, n_jobs: int | None) -> tuple[bool, bool, bool]:
-    """Refuse a broken CSR matrix. Returns whether indices are in order, all values are 1, and any is bad."""
-    starts = X.indptr
+def checked_storage(X: Any) -> Sparse:
+    """The compressed rows of CSR or columns of CSC, in any order. Refuses what is not safe to read."""
+    starts, (n_lines, length) = X.indptr, X.shape if X.format == "csr" else X.shape[::-1]
     if (
-        len(starts) != X.shape[0] + 1
+        len(starts) != n_lines + 1
         or starts[0] != 0
         or starts[-1] > min(len(X.indices), len(X.data))
         or (starts[1:] < starts[:-1]).any()
@@ -33,17 +33,23 @@ def check_structure(X: Any, n_jobs: int | None) -> tuple[bool, bool, bool]:
         raise ValueError(
             "The sparse matrix X is broken: its indptr must rise from 0 to its number of entries."
         )
-    found = np.empty((block_count(starts[-1], n_jobs), 4), np.uint64)
-    arrays = np.ascontiguousarray(X.data), unsigned(X.indices), starts.astype(np.uint64)
-    selection.inspect_sparse(len(found), *map(read_only, arrays), LARGEST_VALUE, found)
-    largest, falls, not_one, beyond = found.max(axis=0)
-    if starts[-1] and largest >= X.shape[1]:
-        entry = np.argmax(arrays[1] >= X.shape[1])
+    indices = unsigned(X.indices)
+    if starts[-1] and indices[: starts[-1]].max() >= length:
+        entry = np.argmax(indices >= length)
         line = np.searchsorted(starts, entry, "right") - 1
         raise ValueError(
             f"Sparse X has an index out of range: {X.indices[entry]} in compressed row or column {line}."
         )
-    return not falls, not not_one, bool(beyond)
+    return Sparse(np.ascontiguousarray(X.data), indices, starts.astype(np.uint64), n_lines, length, 0.0)
+
+
+def check_structure(X: Any, n_jobs: int | None) -> tuple[Sparse, bool, bool]:
+    """`checked_storage`, without values if all are 1; whether indices are in order, and any value is bad."""
+    lines = checked_storage(X)
+    found = np.empty((block_count(lines.starts[-1], n_jobs), 4), np.uint64)
+    selection.inspect_sparse(len(found), *map(read_only, lines[:3]), LARGEST_VALUE, found)
+    _, falls, not_one, beyond = found.max(axis=0)
+    return lines if not_one else lines._replace(values=None), not falls, bool(beyond)
 
 
 def empty_storage(like: Sparse, starts: np.ndarray, n_features: int) -> Sparse:
@@ -86,22 +92,12 @@ class SparseMatrix(Matrix):
     @classmethod
     def from_scipy(cls, X: Any, n_jobs: int | None, has_intercept: bool = False) -> Self:
         """From CSR or CSC with float32 or float64 values. Refuses a broken matrix and bad values."""
-        lines = X if X.format == "csr" else sp.csr_array(X.shape[::-1], dtype=X.dtype)
-        if lines is not X:  # X.T would run SciPy's own checks, or crash, on a broken matrix
-            lines.data, lines.indices, lines.indptr = X.data, X.indices, X.indptr
-        ordered, all_ones, bad_values = check_structure(lines, n_jobs)
+        lines, ordered, bad_values = check_structure(X, n_jobs)
         if not ordered and not bad_values:
-            lines = sp.csr_array((lines.data.copy(), lines.indices.copy(), lines.indptr.copy()), lines.shape)
-            lines.sum_duplicates()
-            _, all_ones, bad_values = check_structure(lines, n_jobs)
-        values = None if all_ones else np.ascontiguousarray(lines.data)
-        starts = lines.indptr.astype(np.uint64)
-        matrix = cls(
-            Sparse(
-                values, unsigned(lines.indices), starts, lines.shape[0], lines.shape[1], float(has_intercept)
-            ),
-            n_jobs,
-        )
+            X = type(X)((X.data.copy(), X.indices.copy(), X.indptr.copy()), X.shape)
+            X.sum_duplicates()
+            lines, _, bad_values = check_structure(X, n_jobs)
+        matrix = cls(lines._replace(one=float(has_intercept)), n_jobs)
         matrix = matrix if X.format == "csr" else matrix.transposed()
         if bad_values:
             matrix.refuse_bad_values()

@@ -195,9 +195,10 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
             )
         encoder = getattr(self, "encoder_", None)
         if encoder and (is_frame(X) or not encoder.passes_through):
-            X, coef = encoder.transform_for_scoring(X, coef if type(coef) is np.ndarray else coef.toarray())
+            dense = coef if type(coef) is np.ndarray else coef.toarray()
+            X, coef = encoder.transform_for_scoring(X, dense, self.n_jobs)
         else:
-            X = check_matrix(X)
+            X = check_matrix(X, keep_coo=True)
             self._check_width(X.shape[1], coef.shape[1])
             self._warn_if_names_are_lost(encoder)
             if type(coef) is not np.ndarray:

@@ -47,13 +47,13 @@ def refuse_first_non_number(array: np.ndarray, name: str) -> None:
             ) from None
 
 
-def check_matrix(X: Any) -> Any:
+def check_matrix(X: Any, keep_coo: bool = False) -> Any:
     """An array, CSR or CSC of a dtype that kernels read. Its values are checked as they are read."""
     if type(X) is np.ndarray and X.dtype in FLOATS and X.ndim == 2 and X.shape[1]:
         return X  # a one-row prediction is over in microseconds
     if sp.issparse(X):
         check_shape(X.shape)
-        return check_sparse(X)
+        return check_sparse(X, keep_coo)
     X = as_numbers(X, "X")
     check_shape(X.shape)
     if X.dtype in FLOATS:
@@ -73,7 +73,7 @@ def check_shape(shape: tuple[int, ...]) -> None:
         raise ValueError(f"X has 0 feature(s) (shape={shape}) while a minimum of 1 is required.")
 
 
-def check_sparse(X: Any) -> Any:
+def check_sparse(X: Any, keep_coo: bool) -> Any:
     if X.dtype.kind == "c":
         raise ValueError("Complex data not supported in X.")
     if X.format == "coo":
@@ -83,6 +83,8 @@ def check_sparse(X: Any) -> Any:
                 raise ValueError(
                     f"The sparse matrix X has an index out of range: {indices[entry]} in entry {entry}."
                 )
+        if keep_coo and X.dtype in FLOATS:
+            return X
     if X.format == "bsr":
         X.copy().check_format()  # likewise; the check may change its matrix
     if X.format not in ("csr", "csc"):

@@ -100,6 +100,8 @@ def as_trained(columns: Columns, numeric: list[Name]) -> Columns:
             numbers[:, j] = next(stored)
             continue
         codes, levels = factors.pop(name)
+        used = np.bincount(codes, minlength=len(levels)).tolist()
+        levels = [level if rows else None for level, rows in zip(levels, used, strict=True)]
         if strings := [level for level in levels if isinstance(level, str)]:
             raise ValueError(f"Column {name!r} held numbers in training, but now holds text: {strings[0]!r}.")
         numbers[:, j] = np.array(levels, dtype=np.float64).take(codes)

@@ -1,10 +1,8 @@
 """The Encoder: how a data frame's columns become a model's features."""
 
-import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields
-from functools import reduce
-from itertools import repeat
 from numbers import Real
 from typing import Any, Self
 
@@ -12,9 +10,10 @@ import numpy as np
 import scipy.sparse as sp
 
 from fastlogreg.compat import BaseEstimator, NotFittedError, TransformerMixin
+from fastlogreg.data.dense import DenseMatrix
 from fastlogreg.inputs.columns import Columns, Name, as_level, check_distinct, listing, names_of, read_columns
 from fastlogreg.inputs.features import Categorical, Numeric, learn_categorical
-from fastlogreg.inputs.frames import ArrayTable, Table, is_frame, read
+from fastlogreg.inputs.frames import STRETCH_CELLS, ArrayTable, Kind, Table, is_frame, read
 from fastlogreg.inputs.layout import Coded, Layout, Unseen, missing_number
 from fastlogreg.inputs.notices import warn
 from fastlogreg.inputs.tally import Levels, Tally, tally_columns
@@ -85,7 +84,7 @@ class Encoder(TransformerMixin, BaseEstimator):
         """Encode X: a dense array if there are few levels, otherwise CSR.
 
         In a column of more than 128 levels an unseen level is left as zeros, because its average would fill
-        the row. `margins`, which models predict with, has no such limit.
+        the row. A model's own predictions have no such limit.
         """
         return self.encode(X)
 
@@ -111,14 +110,6 @@ class Encoder(TransformerMixin, BaseEstimator):
         self._adopt(layout)
         return matrix
 
-    def learn(
-        self, frames: Iterable[Any], weights: Iterable[Any] | None = None, drop_reference: bool = False
-    ) -> Self:
-        """Learn from a stream of tables, with one array of weights (or None) for each."""
-        pairs = zip(frames, repeat(None) if weights is None else weights, strict=weights is not None)
-        tallies = (self.tally(frame, weight) for frame, weight in pairs)
-        return self.from_tally(reduce(operator.add, tallies, next(tallies, Tally({}, 0))), drop_reference)
-
     def tally(self, frame: Any, weights: Any = None) -> Tally:
         """Sum up one table, without learning. Tallies can be pickled and added."""
         return self._read_and_tally(frame, weights)[1]
@@ -131,13 +122,10 @@ class Encoder(TransformerMixin, BaseEstimator):
         """`transform`, out of the reach of scikit-learn's `set_output`."""
         return self._fitted_layout().matrix(self._code(*self._match(frame)))
 
-    def margins(self, frame: Any, coef: np.ndarray) -> np.ndarray:
-        """The encoded rows times `coef.T` (rows × len(coef)), without building a one-hot matrix."""
-        matrix, coef = self.transform_for_scoring(frame, coef)
-        return matrix @ coef.T
-
-    def transform_for_scoring(self, frame: Any, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The cheapest dense matrix and coefficients whose product is `margins`."""
+    def transform_for_scoring(
+        self, frame: Any, coef: np.ndarray, n_jobs: int | None = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The cheapest dense matrix and coefficients with the same product as the encoded rows and `coef`."""
         layout = self._fitted_layout()
         if coef.shape[1:] != (layout.width,):
             raise ValueError(f"Expected {layout.width} coefficients per class, got shape {coef.shape}.")
@@ -148,6 +136,14 @@ class Encoder(TransformerMixin, BaseEstimator):
             if all(row is not None for row in margins):
                 self._report(unseen)
                 return np.array(margins), np.eye(len(coef))
+        # Margins that are much smaller than a large table are cheaper to make than a checked copy of it.
+        shrinks = 2 * len(coef) < layout.width and table.n_rows * layout.width > STRETCH_CELLS
+        if shrinks and layout.is_plain and set(table.kinds(positions)) == {Kind.NUMBER}:
+            with suppress(ValueError):  # a gap or a bad value, which `_code` fills or names
+                parts = (DenseMatrix(part, n_jobs) for part in table.stretches(positions))
+                return np.vstack([part.predict(coef, np.zeros(len(coef))) for part in parts]), np.eye(
+                    len(coef)
+                )
         coded = self._code(table, positions)
         if layout.is_plain:
             return coded.numbers, coef

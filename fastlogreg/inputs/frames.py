@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -15,12 +15,14 @@ import scipy.sparse as sp
 
 from fastlogreg.inputs.notices import warn
 
-# Each row's index into a list of values. The list starts with None, for gaps, and may repeat a value.
+# Each row's index into a list of values. It starts with None, for gaps, and may have repeats and spares.
 Factors = tuple[np.ndarray, list[Any]]
 # pandas' sparse columns are read as dense ones, up to 2 GB of them.
 _MAX_DENSIFIED_CELLS = 2**28
 # Two indexes of different rows almost always show it within this many labels.
 _PEEKED_LABELS = 64
+# Stretches of this many cells stay in cache, but fewer rows than this would not repay a copy for each column.
+STRETCH_CELLS, _STRETCH_ROWS = 500_000, 4000
 
 
 class Kind(Enum):
@@ -112,6 +114,10 @@ class Table(ABC):
     def numbers(self, positions: Sequence[int]) -> np.ndarray:
         """These columns as one float block with NaN for gaps, without a copy where they already are one."""
 
+    def stretches(self, positions: Sequence[int]) -> Iterable[np.ndarray]:
+        """The rows of `numbers`, cut up if that saves copying them all. Each may overwrite the last."""
+        return [self.numbers(positions)]
+
     @abstractmethod
     def factorize(self, position: int) -> Factors:
         """The column as codes and the values that they stand for."""
@@ -119,6 +125,14 @@ class Table(ABC):
     @abstractmethod
     def rows(self, positions: Sequence[int]) -> Iterable[Sequence[Any]]:
         """These columns as rows of Python values: the quickest way to read very few rows."""
+
+
+def _side_by_side(columns: list[np.ndarray]) -> Iterator[np.ndarray]:
+    n_rows, step = len(columns[0]), max(_STRETCH_ROWS, STRETCH_CELLS // len(columns))
+    block = np.empty((len(columns), min(step, n_rows)))
+    for start in range(0, n_rows, step):
+        parts = [column[start : start + step] for column in columns]
+        yield np.stack(parts, out=block[:, : len(parts[0])]).T
 
 
 def _kind_of_objects(values: Iterable[Any]) -> Kind:
@@ -208,7 +222,18 @@ class PandasTable(Table):
             block[:, j] = column.to_numpy(np.float64, na_value=np.nan)
         return block
 
+    def stretches(self, positions: Sequence[int]) -> Iterable[np.ndarray]:
+        columns = [self.native._get_column_array(j) for j in positions]
+        if all(type(column) is np.ndarray and column.dtype != object for column in columns):
+            first_row = type(self)(self.native.iloc[:1]).numbers(positions)
+            if not np.may_share_memory(first_row, columns[0]):  # otherwise they are one block already
+                return _side_by_side(columns)
+        return super().stretches(positions)
+
     def factorize(self, position: int) -> Factors:
+        column = self.native._get_column_array(position)
+        if column.dtype.name == "category" and len(column.categories) <= self.n_rows:
+            return np.add(column.codes, 1, dtype=np.intp), [None, *column.categories.tolist()]
         codes, values = self.native.iloc[:, position].factorize()
         return codes + 1, [None, *values.tolist()]
 
@@ -250,6 +275,9 @@ class PolarsTable(_TypedTable):
         dtype = pl.Float32 if all(column.dtype == pl.Float32 for column in columns) else pl.Float64
         return pl.DataFrame([column.cast(dtype) for column in columns]).to_numpy()
 
+    def stretches(self, positions: Sequence[int]) -> Iterable[np.ndarray]:
+        return _side_by_side([self.native.to_series(j).cast(float).to_numpy() for j in positions])
+
     def factorize(self, position: int) -> Factors:
         column = self.native.to_series(position)
         values = column.unique().drop_nulls()
@@ -275,6 +303,11 @@ class ArrowTable(_TypedTable):
         for j, column in enumerate(columns):
             block[:, j] = column.cast(dtype, safe=False).to_numpy()
         return block
+
+    def stretches(self, positions: Sequence[int]) -> Iterable[np.ndarray]:
+        return _side_by_side(
+            [self.native.column(j).cast("float64", safe=False).to_numpy() for j in positions]
+        )
 
     def factorize(self, position: int) -> Factors:
         if not self.n_rows:  # Arrow cannot combine zero chunks of every type

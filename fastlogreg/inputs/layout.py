@@ -21,9 +21,8 @@ _BLOCK_CELLS = 2**15
 _NUMBER_TYPES = frozenset({float, int, bool, *(np.dtype(code).type for code in "?bBhHiIlLqQefd")})
 _LEVEL_TYPES = _NUMBER_TYPES | {str, type(None)}
 
-Unseen = dict[
-    Name, tuple[int, list[Level]]
-]  # by column: how many rows have an unseen level, and which levels
+# By column: how many rows have an unseen level, and which levels.
+Unseen = dict[Name, tuple[int, list[Level]]]
 
 
 @dataclass(frozen=True)
