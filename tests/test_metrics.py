@@ -158,3 +158,14 @@ def test_refusals(call, message):
 def test_rows_that_do_not_sum_to_one_warn():
     with pytest.warns(UserWarning, match="do not sum to 1"):
         metrics.log_loss([0, 1], [[0.5, 0.5], [0.9, 0.9]])
+
+
+@pytest.mark.parametrize("dtype", [str, bytes, float, "datetime64[D]"])
+@pytest.mark.parametrize("n_common", [2, 7])
+def test_classes_of_one_row_are_found_in_a_long_column(dtype, n_common):
+    numbers = 1 + np.arange(5000) % n_common
+    numbers[[1, 2]] = 0, 9
+    labels = numbers.astype(dtype)
+    classes, counts = np.unique(labels, return_counts=True)
+    matrix = metrics.confusion_matrix(labels, labels)
+    assert np.array_equal(matrix.labels, classes) and np.array_equal(matrix, np.diag(counts))

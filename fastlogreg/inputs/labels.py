@@ -11,6 +11,7 @@ from fastlogreg.inputs.notices import warn
 TABLE_RANGE = 2**16
 # Classes seen in this many spread rows are tried first, so that long text columns are never sorted.
 PEEK_ROWS = 512
+# Comparing every row with this many classes is quicker than a binary search.
 FEW_CLASSES = 4
 
 
@@ -44,6 +45,10 @@ def encode_labels(y: Any, name: str = "y") -> tuple[np.ndarray, np.ndarray]:
         return encode_objects(labels, name)
     if labels.dtype.kind in "mM":
         refuse_missing(np.isnat(labels), name)
+    return encode_by_comparing(labels)
+
+
+def encode_by_comparing(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     classes = np.unique(labels[:: len(labels) // PEEK_ROWS + 1])
     if len(classes) <= FEW_CLASSES:
         matches = [labels == label for label in classes]
@@ -51,12 +56,11 @@ def encode_labels(y: Any, name: str = "y") -> tuple[np.ndarray, np.ndarray]:
             return classes, np.add.reduce(
                 [match * np.uint8(code) for code, match in enumerate(matches)], dtype=np.uint8
             )
-    return encode_by_sorting(labels)
-
-
-def encode_by_sorting(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    classes = np.unique(labels)
-    return classes, np.searchsorted(classes, labels).astype(code_type(len(classes)))
+    codes = classes.searchsorted(labels)
+    if len(missed := labels[classes.take(codes, mode="clip") != labels]):
+        classes = np.union1d(classes, missed)
+        codes = classes.searchsorted(labels)
+    return classes, codes.astype(code_type(len(classes)))
 
 
 def code_type(n_classes: int | np.integer) -> np.dtype:
@@ -75,7 +79,7 @@ def encode_numbers(labels: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarra
         present = np.bincount(shifted) > 0
         table = (np.cumsum(present) - 1).astype(code_type(int(present.sum())))
         return (np.flatnonzero(present) + int(low)).astype(labels.dtype), table[shifted]
-    return encode_by_sorting(labels)
+    return encode_by_comparing(labels)
 
 
 def encode_objects(labels: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
