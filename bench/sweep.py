@@ -7,8 +7,10 @@ their defaults, which flatters them: use `bench.race` for a comparison at equal 
 import argparse
 import time
 import warnings
+from collections import deque
 from collections.abc import Iterator
 from functools import cache
+from timeit import Timer
 from typing import Any, NamedTuple
 
 import joblib
@@ -25,6 +27,8 @@ FEWEST_ROWS, ROWS_PER_CLASS = 500, 10
 GROWTH = 4
 # A quick call is repeated for this long, and its best time counts.
 REPEAT_SECONDS = 0.02
+# A first run may pay for an import, so one shorter than this is not trusted alone.
+TRUSTED_SECONDS = 0.12
 # Idle BLAS and OpenMP threads spin, and would slow the other side's.
 PAUSE_SECONDS = 0.03
 WORST = 15
@@ -43,16 +47,16 @@ class Line(NamedTuple):
 
 def timed(call: Call, at_least: float = 0) -> Timing:
     times: list[float] = []
-    while not times or sum(times) < at_least:
+    answers: deque[Any] = deque(maxlen=1)
+    while not times or sum(times) < at_least or (at_least and len(times) == 1 and times[0] < TRUSTED_SECONDS):
         with install_recorder("numba:compiler_lock") as compiling:
-            start = time.perf_counter()
-            answer = call()
-            seconds = time.perf_counter() - start
+            # Timer turns off the garbage collector, whose pauses would fall on either side at random.
+            seconds = Timer(lambda: answers.append(call())).timeit(1)
         if not compiling.buffer:
             times.append(seconds)
     if at_least and joblib.cpu_count() > 1:
         time.sleep(PAUSE_SECONDS)
-    return Timing(min(times), answer)
+    return Timing(min(times), answers[0])
 
 
 def largest_match(
