@@ -1,11 +1,11 @@
 """Fast classification metrics, for labels of any type, with sample weights."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from fastlogreg.inputs.notices import warn
 from fastlogreg.inputs.predictions import (
     Truth,
     check_finite,
@@ -207,7 +207,7 @@ def log_loss(y_true: Any, y_prob: Any, *, sample_weight: Any = None, labels: Any
         logs = np.log(chance, out=chance)
         total -= (logs if truth.weights is None else logs * truth.weights[rows]).sum()
     if worst_sum > _ROW_SUM_SLACK:
-        warnings.warn(f"The rows of y_prob do not sum to 1: one is off by {worst_sum:.3g}.", stacklevel=2)
+        warn(f"The rows of y_prob do not sum to 1: one is off by {worst_sum:.3g}.")
     return float(total / truth.total)
 
 

@@ -72,3 +72,18 @@ def test_categories_without_rows_count_for_nothing():
     spare = pd.DataFrame({"x": pd.Categorical(numbers, categories=["?", 2, 1, 0])})
     assert Encoder().fit(spare).get_feature_names_out().tolist() == ["x=0", "x=1", "x=2"]
     assert_allclose(Encoder().fit(pd.DataFrame({"x": numbers})).transform(spare)[:, 0], numbers)
+
+
+@pytest.mark.parametrize("n_repeats", [1, 1000])
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [
+        *((["b", None, "a", "b"], dtype) for dtype in (pl.String, pl.Categorical, pl.Enum(["z", "b", "a"]))),
+        ([2.0, np.nan, 1.0, 2.0], pl.Float64),
+        ([True, None, False, True], pl.Boolean),
+    ],
+)
+def test_short_and_long_polars_columns_have_the_same_levels(n_repeats, values, dtype):
+    frame = pl.DataFrame({"x": values * n_repeats, "empty": None}, {"x": dtype, "empty": pl.String})
+    expected = [[0, 1, 0, 1], [0, 0, 1, 1], [1, 0, 0, 1], [0, 1, 0, 1]] * n_repeats
+    assert_allclose(Encoder(categorical=["x"]).fit_transform(frame), expected)

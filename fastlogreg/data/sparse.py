@@ -47,7 +47,8 @@ def check_structure(X: Any, n_jobs: int | None) -> tuple[Sparse, bool, bool]:
     """`checked_storage`, without values if all are 1; whether indices are in order, and any value is bad."""
     lines = checked_storage(X)
     found = np.empty((block_count(lines.starts[-1], n_jobs), 4), np.uint64)
-    selection.inspect_sparse(len(found), *map(read_only, lines[:3]), LARGEST_VALUE, found)
+    arrays: Any = lines.values, lines.columns, lines.starts
+    selection.inspect_sparse(len(found), *map(read_only, arrays), LARGEST_VALUE, found)
     _, falls, not_one, beyond = found.max(axis=0)
     return lines if not_one else lines._replace(values=None), not falls, bool(beyond)
 

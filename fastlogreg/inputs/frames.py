@@ -21,6 +21,8 @@ Factors = tuple[np.ndarray, list[Any]]
 _MAX_DENSIFIED_CELLS = 2**28
 # Two indexes of different rows almost always show it within this many labels.
 _PEEKED_LABELS = 64
+# Below this many rows, a Python loop finds a column's levels before Polars has planned its queries.
+_FEW_FOR_POLARS = 2000
 # Stretches of this many cells stay in cache, but fewer rows than this would not repay a copy for each column.
 STRETCH_CELLS, _STRETCH_ROWS = 500_000, 4000
 
@@ -145,6 +147,12 @@ def _kind_of_objects(values: Iterable[Any]) -> Kind:
     return Kind.TEXT if all(issubclass(t, str | bytes) for t in others) else Kind.OTHER
 
 
+def _factorize_objects(values: list[Any]) -> Factors:
+    seen: dict[Any, int] = {None: 0}
+    codes = [seen.setdefault(v if v == v else None, len(seen)) for v in values]
+    return np.array(codes, dtype=np.intp), list(seen)
+
+
 _KIND_OF_DTYPE = (
     dict.fromkeys("biuf", Kind.NUMBER) | dict.fromkeys("SUT", Kind.TEXT) | dict.fromkeys("Mm", Kind.DATE)
 )
@@ -174,9 +182,7 @@ class ArrayTable(Table):
         return block if block.dtype == np.float32 else block.astype(np.float64, copy=False)
 
     def factorize(self, position: int) -> Factors:
-        seen: dict[Any, int] = {None: 0}
-        codes = [seen.setdefault(v if v == v else None, len(seen)) for v in self.native[:, position].tolist()]
-        return np.array(codes, dtype=np.intp), list(seen)
+        return _factorize_objects(self.native[:, position].tolist())
 
     def rows(self, positions: Sequence[int]) -> Iterable[Sequence[Any]]:
         return self.native[:, positions].tolist()
@@ -201,6 +207,8 @@ class PandasTable(Table):
             return Kind.CATEGORY
         if isinstance(dtype, pd.PeriodDtype):
             return Kind.DATE
+        if isinstance(dtype, pd.StringDtype):
+            return Kind.TEXT
         column = self.native.iloc[:, position]
         if pd.api.types.infer_dtype(column) == "string":
             return Kind.TEXT
@@ -280,6 +288,8 @@ class PolarsTable(_TypedTable):
 
     def factorize(self, position: int) -> Factors:
         column = self.native.to_series(position)
+        if self.n_rows < _FEW_FOR_POLARS:
+            return _factorize_objects(column.to_list())
         values = column.unique().drop_nulls()
         if not len(values):
             return np.zeros(self.n_rows, np.intp), [None]
