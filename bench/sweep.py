@@ -113,7 +113,7 @@ def main(argv: list[str] | None = None) -> None:
     )
     parser.add_argument("--inputs", nargs="+", default=["*"], help=f"likewise: {', '.join(INPUTS)}")
     parser.add_argument("--seed", type=int, default=0, help="of the generated data")
-    parser.add_argument("--seconds", type=positive, default=0.15, help="the time to which a pair is cut")
+    parser.add_argument("--seconds", type=positive, default=0.1, help="the time to which a pair is cut")
     options = parser.parse_args(argv)
     try:
         features, inputs = matching(list(FEATURES), options.features), matching(list(INPUTS), options.inputs)

@@ -262,7 +262,7 @@ METRICS = {
 }
 NOT_X, NOT_Y = ("shape", "y"), ("shape", "X")
 FEATURES = {
-    "fit_l2": Feature(fit, patience=8),
+    "fit_l2": Feature(fit, patience=100),
     "fit_l1": Feature(partial(fit, l1_ratio=1), NOT_Y),
     "fit_elastic_net": Feature(partial(fit, l1_ratio=0.5), NOT_Y),
     "fit_sgd": Feature(partial(fit, solver="sgd")),
