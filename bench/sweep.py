@@ -48,10 +48,11 @@ class Line(NamedTuple):
 def timed(call: Call, at_least: float = 0) -> Timing:
     times: list[float] = []
     answers: deque[Any] = deque(maxlen=1)
+    # Timer turns off the garbage collector, whose pauses would fall on either side at random.
+    timer = Timer(lambda: answers.append(call()))
     while not times or sum(times) < at_least or (at_least and len(times) == 1 and times[0] < TRUSTED_SECONDS):
         with install_recorder("numba:compiler_lock") as compiling:
-            # Timer turns off the garbage collector, whose pauses would fall on either side at random.
-            seconds = Timer(lambda: answers.append(call())).timeit(1)
+            seconds = timer.timeit(1)
         if not compiling.buffer:
             times.append(seconds)
     if at_least and joblib.cpu_count() > 1:
