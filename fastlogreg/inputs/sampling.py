@@ -6,6 +6,7 @@ kept whole. A sample is itself a weighted batch, so samples are joined and thinn
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
@@ -46,8 +47,8 @@ def typical_rows(weights: np.ndarray) -> np.ndarray:
 
 def rarity(codes: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """For each row, 1 over the share of the rows that have its code."""
-    totals = np.bincount(codes, shares)
-    return (1 / np.maximum(totals, 1 / LARGEST_VALUE)).take(codes)
+    codes = codes.astype(np.intp, copy=False)  # once, rather than in each call below
+    return (1 / np.maximum(np.bincount(codes, shares), 1 / LARGEST_VALUE)).take(codes)
 
 
 def leverage(columns: Columns, shares: np.ndarray, n_jobs: int | None) -> np.ndarray:
@@ -59,7 +60,7 @@ def leverage(columns: Columns, shares: np.ndarray, n_jobs: int | None) -> np.nda
             gap = np.isnan(X[:, j])
             X[gap, j] = X[gap.argmin(), j] if not gap.all() else 0
             codes.append(gap.view(np.uint8))
-    total = sum((rarity(each, shares) for each in codes), np.zeros(len(shares)))
+    total: Any = sum(rarity(each, shares) for each in codes)
     if not X.shape[1]:
         return total
     if sp.issparse(X):
@@ -74,17 +75,20 @@ def leverage(columns: Columns, shares: np.ndarray, n_jobs: int | None) -> np.nda
 def thinned(batch: CheckedBatch, n_rows: float, seed: int, n_jobs: int | None) -> CheckedBatch:
     """A copy of about `n_rows` rows, whose weighted loss estimates the batch's. Refuses bad values."""
     classes, labels, weights = batch.outcomes
-    weights = np.ones(len(batch)) if weights is None else weights
+    weights = np.broadcast_to(1.0, len(batch)) if weights is None else weights
     shares = weights / (weights.sum() or 1)
-    importance = leverage(batch.columns, shares, n_jobs) * shares
-    importance *= rarity((labels + 0.5).astype(np.intp) if labels.dtype.kind == "f" else labels, shares)
-    chances = (weights > 0).astype(np.float64)
-    if chances.sum() > n_rows:
-        chances = importance
+    # In place, since a Dask worker gets each new array from the system, page by page.
+    chances = rarity(labels + 0.5 if labels.dtype.kind == "f" else labels, shares)
+    chances *= shares
+    chances *= leverage(batch.columns, shares, n_jobs)
+    if np.count_nonzero(shares) <= n_rows:
+        chances = np.sign(shares)
+    else:
         for _ in range(CAPPING_ROUNDS):
-            chances = np.minimum(1, chances * (n_rows / chances.sum()))
+            chances *= n_rows / chances.sum()
             if chances.max() < 1:
                 break
+            np.minimum(chances, 1, out=chances)
     rows = np.flatnonzero(np.random.default_rng(seed).random(len(batch)) < chances)
     columns = batch.columns
     factors = {name: taken(factor, rows) for name, factor in columns.factors.items()}
