@@ -10,7 +10,7 @@ import dask
 from dask.base import get_scheduler
 from dask.delayed import Delayed
 
-from fastlogreg.data.parts import Adder, Function, Parts, Place, add_all, chained
+from fastlogreg.data.parts import Adder, Function, Parts, Place, add_all
 
 # Sums are added up on the workers, this many at a time, until no more than this many are left to fetch.
 FAN_IN = 8
@@ -35,7 +35,7 @@ def add_each(add: Adder, *values: Any) -> Any:
 
 
 def run(place: Place, first: Callable[..., Any], second: Function, *arguments: Any) -> Any:
-    return place.call(chained, lambda values: first(*values), second, arguments)
+    return place.call(lambda: second(first(*arguments)))
 
 
 def itself(part: Any) -> Any:

@@ -19,7 +19,7 @@ CHUNK_ENTRIES = 2**19
 CHUNK_STEP_WORK = 2**27
 
 
-def recentred(rows: MemoryRows, shift: np.ndarray) -> tuple[MemoryRows, np.ndarray]:
+def shifted_rows(rows: MemoryRows, shift: np.ndarray) -> tuple[MemoryRows, np.ndarray]:
     """The rows less `shift`, where that costs nothing, and the shift that was made."""
     matrix = rows.matrix
     if not isinstance(matrix, DenseMatrix) or not rows.has_intercept:
@@ -107,5 +107,5 @@ class Epoch:
                 shape = (tile_rows, matrix.width) if matrix.storage.by_row else (matrix.width, tile_rows)
             scratch = aligned_zeros(*shape), aligned_zeros(SPARE_ROWS + 3 * n_outputs, tile_rows)
             flat = vectors.reshape(3, -1)
-            sgd.descend(matrix.storage, chunk.target, size, rule, *scratch, vectors, flat, stepped)
+            sgd.step_batches(matrix.storage, chunk.target, size, rule, *scratch, vectors, flat, stepped)
             chunk.meter.entries += chunk.n_entries

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastlogreg.compat import ConvergenceWarning
+from fastlogreg.data.centring import shifted
 from fastlogreg.data.rows import Rows
 from fastlogreg.estimators.settings import coefficient_names
 from fastlogreg.inputs.columns import listing
@@ -21,12 +22,12 @@ SMALL_FIT_ENTRIES, SMALL_FIT_COEFFICIENTS = 50_000, 64
 
 def centred(rows: Rows, coef: np.ndarray, intercept: np.ndarray) -> np.ndarray:
     """A user's coefficients as solvers take them."""
-    return np.column_stack([coef, (intercept + coef @ rows.centre) * rows.has_intercept])
+    return shifted(np.column_stack([coef, intercept * rows.has_intercept]), rows.centre)
 
 
 def uncentred(rows: Rows, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A solver's coefficients as `coef_` and `intercept_`."""
-    intercept = coef[:, -1] - coef[:, :-1] @ rows.centre
+    intercept = shifted(coef, -rows.centre)[:, -1].copy()
     return coef[:, :-1].copy("K"), intercept if len(coef) == 1 else intercept - intercept.mean()
 
 

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from fastlogreg.data.batches import Batch, joined
+from fastlogreg.data.batches import Batch, concatenated
 from fastlogreg.data.rows import Rows
 from fastlogreg.estimators.settings import Settings
 from fastlogreg.inputs.encoder import Encoder
@@ -21,7 +21,7 @@ MOST_BLOCK_COEFFICIENTS = 512
 
 
 @dataclass(frozen=True)
-class Columns:
+class ColumnMoments:
     """As much of `Rows` as a penalty depends on. The moments are kept up only under `standardize`."""
 
     n_features: int
@@ -32,11 +32,11 @@ class Columns:
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         return self.mean, self.variance + np.zeros(self.n_features)
 
-    def including(self, batch: Batch) -> "Columns":
+    def including(self, batch: Batch) -> "ColumnMoments":
         mean, variance = batch.rows(True, None).moments()
         share, shift = batch.weight / (self.weight + batch.weight), mean - self.mean
         variance = (1 - share) * self.variance + share * variance + share * (1 - share) * shift**2
-        return Columns(self.n_features, self.weight + batch.weight, self.mean + share * shift, variance)
+        return ColumnMoments(self.n_features, self.weight + batch.weight, self.mean + share * shift, variance)
 
 
 class Stream:
@@ -58,13 +58,13 @@ class Stream:
             if coef.size <= MOST_BLOCK_COEFFICIENTS and schedule.learning_rate is None
             else RowLearner(coef, inherited, has_intercept, schedule.learning_rate)
         )
-        self.columns = Columns(coef.shape[1] - 1)
+        self.columns = ColumnMoments(coef.shape[1] - 1)
         self.settings, self.penalty = settings, self.penalty_for(settings, self.columns)
         self.waiting: list[Batch] = []
         self.n_waiting = 0
         self.shown: tuple[np.ndarray, np.ndarray] | None = None  # the last reading, to tell edits by
 
-    def penalty_for(self, settings: Settings, columns: Columns) -> Penalty:
+    def penalty_for(self, settings: Settings, columns: ColumnMoments) -> Penalty:
         return settings.penalty(Problem(cast(Rows, columns), np.empty(0), self.encoder, False))
 
     def add(self, batch: Batch, settings: Settings) -> None:
@@ -79,12 +79,14 @@ class Stream:
             self.columns, penalty = self.teach(self.learner, batch, settings, penalty)
         self.settings, self.penalty, self.shown = settings, penalty, None
         if self.waiting and max(self.n_waiting, len(batch.labels)) >= self.learner.wanted_rows:
-            self.columns, self.penalty = self.teach(self.learner, joined(self.waiting), settings, penalty)
+            self.columns, self.penalty = self.teach(
+                self.learner, concatenated(self.waiting), settings, penalty
+            )
             self.waiting, self.n_waiting = [], 0
 
     def teach(
         self, learner: BlockLearner | RowLearner, batch: Batch, settings: Settings, penalty: Penalty
-    ) -> tuple[Columns, Penalty]:
+    ) -> tuple[ColumnMoments, Penalty]:
         columns = self.columns
         if settings.standardize:
             columns = columns.including(batch)
@@ -99,7 +101,7 @@ class Stream:
             learner = self.learner
             if self.waiting:
                 learner = learner.copy()
-                self.teach(learner, joined(self.waiting), self.settings, self.penalty)
+                self.teach(learner, concatenated(self.waiting), self.settings, self.penalty)
             coef = self.penalty.balance(learner.coefficients().copy("K"))
             self.shown = coef[:, :-1], coef[:, -1]
         return self.shown

@@ -23,7 +23,7 @@ from fastlogreg.kernels import hashing
 KEYWORDS = ("sample_weight", "offset", "trials")
 
 
-class Batch(NamedTuple):
+class RawBatch(NamedTuple):
     """As the user gave it."""
 
     X: Any
@@ -51,11 +51,8 @@ class CheckedBatch:
         return f"{X} with {offset} and {'' if self.outcomes.labels.dtype.kind == 'f' else 'no '}trials"
 
     def fingerprint(self) -> Fingerprint:
-        hashes, columns, (classes, labels, weights) = (
-            np.zeros(len(self), np.uint64),
-            self.columns,
-            self.outcomes,
-        )
+        hashes, columns = np.zeros(len(self), np.uint64), self.columns
+        classes, labels, weights = self.outcomes
         X: Any = columns.numbers
         if sp.issparse(X):
             hashing.hash_sparse(*map(read_only, (X.data, X.indices, X.indptr)), hashes)
@@ -104,7 +101,7 @@ def length(X: Any) -> int:
     return X.shape[0] if sp.issparse(X) else len(X)
 
 
-def check_batch(batch: Batch, reading: Reading) -> CheckedBatch | None:
+def check_batch(batch: RawBatch, reading: Reading) -> CheckedBatch | None:
     """None if it is empty. The values of a dense array are checked when they are first read."""
     X, y, sample_weight, offset, trials = batch
     n_rows, names = length(X), None
@@ -131,7 +128,7 @@ def check_batch(batch: Batch, reading: Reading) -> CheckedBatch | None:
     return CheckedBatch(columns, names, outcomes, offset)
 
 
-def batches_of(make_batches: Callable[[], Any]) -> Iterator[tuple[Place, Batch]]:
+def batches_of(make_batches: Callable[[], Any]) -> Iterator[tuple[Place, RawBatch]]:
     """One pass over a user's source."""
     if not callable(make_batches):
         raise ValueError(
@@ -148,7 +145,7 @@ def batches_of(make_batches: Callable[[], Any]) -> Iterator[tuple[Place, Batch]]
         yield place, batch
 
 
-def as_batch(item: Any) -> Batch:
+def as_batch(item: Any) -> RawBatch:
     if not (isinstance(item, tuple | list) and len(item) in (2, 3)):
         raise ValueError(f"A batch must be (X, y) or (X, y, keywords), but is a {type(item).__name__}.")
     keywords = item[2] if len(item) == 3 else {}
@@ -157,7 +154,7 @@ def as_batch(item: Any) -> Batch:
             f"has {list(keywords)}" if isinstance(keywords, Mapping) else f"is a {type(keywords).__name__}"
         )
         raise ValueError(f"A batch's third item must be a dict with keys among {KEYWORDS}, but {found}.")
-    return Batch(item[0], item[1], **keywords)
+    return RawBatch(item[0], item[1], **keywords)
 
 
 def merge_classes(groups: Sequence[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:

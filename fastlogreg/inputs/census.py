@@ -11,7 +11,7 @@ from fastlogreg.data.memory import MemoryRows, class_totals_of, make_target
 from fastlogreg.data.partitioned import SAME_ROWS, Fingerprint, Part, PartitionedRows
 from fastlogreg.data.parts import Parts, StreamedParts
 from fastlogreg.inputs.arrays import check_matrix, check_offsets
-from fastlogreg.inputs.batch import Batch, CheckedBatch, batches_of, check_batch, merge_classes, recoded
+from fastlogreg.inputs.batch import CheckedBatch, RawBatch, batches_of, check_batch, merge_classes, recoded
 from fastlogreg.inputs.layout import missing_number
 from fastlogreg.inputs.problem import (
     Problem,
@@ -43,7 +43,7 @@ class Census:
     longest: int  # the rows in the largest part
 
 
-def census_of(reading: Reading, sample_share: float, batch: Batch) -> Census | None:
+def census_of(reading: Reading, sample_share: float, batch: RawBatch) -> Census | None:
     if (checked := check_batch(batch, reading)) is None:
         return None
     columns, (classes, labels, weights), tally = checked.columns, checked.outcomes, None
@@ -116,7 +116,7 @@ class Recipe:
             centre=self.centre,
         )
 
-    def part(self, batch: Batch) -> Part | None:
+    def part(self, batch: RawBatch) -> Part | None:
         checked = check_batch(batch, self.reading)
         if checked is None:
             return None
@@ -124,7 +124,7 @@ class Recipe:
 
 
 def read_parts(parts: Parts, reading: Reading) -> Problem:
-    """The problem posed by parts that are each a `Batch`."""
+    """The problem posed by parts that are each a `RawBatch`."""
     own = replace(reading, n_jobs=parts.n_jobs)
     census = parts.total(partial(census_of, own, parts.sample_share), partial(add_censuses, own.n_jobs))
     if census is None:

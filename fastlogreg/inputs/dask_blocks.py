@@ -12,7 +12,7 @@ import scipy.sparse as sp
 from fastlogreg.data.dask_parts import DaskParts, itself, kept, task
 from fastlogreg.data.parts import Place
 from fastlogreg.inputs.arrays import check_length, check_shape, check_weights
-from fastlogreg.inputs.batch import Batch, length
+from fastlogreg.inputs.batch import RawBatch, length
 from fastlogreg.inputs.census import read_parts
 from fastlogreg.inputs.labels import as_labels
 from fastlogreg.inputs.problem import Problem, Reading
@@ -108,7 +108,9 @@ def aligned_parts(build: Callable[..., Any], X: Any, keep: bool = False, **per_r
 
 
 def read_dask(X: Any, y: Any, reading: Reading, sample_weight: Any, offset: Any, trials: Any) -> Problem:
-    parts = aligned_parts(Batch, X, keep=True, y=y, sample_weight=sample_weight, offset=offset, trials=trials)
+    parts = aligned_parts(
+        RawBatch, X, keep=True, y=y, sample_weight=sample_weight, offset=offset, trials=trials
+    )
     return read_parts(parts, reading)
 
 

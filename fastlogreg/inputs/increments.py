@@ -11,6 +11,7 @@ from fastlogreg.inputs.problem import class_factors, read_outcomes
 
 # Up to this many labels are looked up one by one.
 FEW_LABELS = 64
+# Leaves room for a long stream's total to stay within what a fit accepts.
 LARGEST_WEIGHT = 1e80
 
 

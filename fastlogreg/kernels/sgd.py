@@ -88,7 +88,7 @@ def step_all(rule: Rule, places: np.ndarray, coef: np.ndarray, change: np.ndarra
 
 
 @kernel
-def descend(
+def step_batches(
     X: Storage,
     target: Target,
     batch_size: int,

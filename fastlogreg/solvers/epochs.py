@@ -6,7 +6,8 @@ from typing import cast
 import numpy as np
 from scipy.linalg import lapack
 
-from fastlogreg.data.epochs import Epoch, recentred, row_norms
+from fastlogreg.data.centring import shifted
+from fastlogreg.data.epochs import Epoch, row_norms, shifted_rows
 from fastlogreg.data.memory import MemoryCurvature, MemoryRows
 from fastlogreg.kernels.sgd import Rule
 from fastlogreg.solvers.newton import Point
@@ -17,9 +18,11 @@ from fastlogreg.solvers.quadratic import LEAST_CURVATURE, cholesky, coordinate_s
 WHITENED_BATCHES, SMALL_BATCH = 16, 16
 # An epoch whose steps add up to s Newton steps leaves e⁻ˢ of the error, and noise of √(s·coefficients/rows).
 MOST_NEWTON_STEPS, ROWS_PER_COEFFICIENT = 4, 8
+# A sample errs by about √(coefficients / terms), so these whiten to within a seventh.
 TERMS_PER_COEFFICIENT, FEWEST_TERMS = 50, 5000
 # Every row counts as having this share of the mean curvature, since its own may grow during the epoch.
 CURVATURE_FLOOR = 0.25
+# The stiffest direction need only be known roughly, since a rate that proves too high is halved.
 PROBED_BATCHES, POWER_ITERATIONS = 4, 6
 
 
@@ -43,9 +46,9 @@ class Geometry:
         if point:
             curvature = cast(MemoryCurvature, point.at.curvature).diagonal_weights.sum(axis=0)
             curvature += weights * max(CURVATURE_FLOOR * curvature.sum() / weights.sum(), LEAST_CURVATURE)
-        firsts, seconds = (sums[0] for sums in MemoryCurvature(rows, curvature[None]).moments())
-        self.rows, self.shift = recentred(rows, firsts[:-1] / curvature.sum())
         total = curvature.sum()
+        firsts, seconds = (sums[0] for sums in MemoryCurvature(rows, curvature[None]).moments())
+        self.rows, self.shift = shifted_rows(rows, firsts[:-1] / total)
         # The floor covers a constant column, whose variance is lost in cancellation.
         self.diagonal = np.maximum(seconds - total * np.append(self.shift, 0) ** 2, 1e-12 * seconds)
         scales = np.divide(total, self.diagonal, out=np.zeros(len(seconds)), where=self.diagonal > 0)
@@ -67,7 +70,7 @@ class ScaledEpoch:
         random: np.random.Generator,
     ) -> None:
         geometry, self.penalty = Geometry(rows, None if schedule.learning_rate else point), penalty
-        self.shift = np.append(geometry.shift, 0)
+        self.shift = geometry.shift
         self.epoch = Epoch(geometry.rows, geometry.copies, schedule.batch_size or SMALL_BATCH, random)
         visits = self.epoch.visits()
         self.idle = geometry.diagonal == 0  # the loss does not depend on these columns
@@ -80,14 +83,9 @@ class ScaledEpoch:
             self.rates = rates * schedule.learning_rate
         self.norm = np.sqrt(geometry.diagonal)
 
-    def centred(self, coef: np.ndarray, sign: int = 1) -> np.ndarray:
-        coef = coef.copy("K")
-        coef[:, -1] += sign * (coef @ self.shift)
-        return coef
-
     def stiffness(self, rates: np.ndarray, point: Point, random: np.random.Generator) -> float:
         """The largest eigenvalue of a batch's Hessian under these rates, by power iteration."""
-        epoch, coef, root, largest = self.epoch, self.centred(point.coef), np.sqrt(rates), 1.0
+        epoch, coef, root, largest = self.epoch, shifted(point.coef, self.shift), np.sqrt(rates), 1.0
         if epoch.batch_size > epoch.chunk_rows:  # too large to copy, and so much like the whole
             batches, root = iter([epoch.rows]), root / np.sqrt(epoch.n_batches)
         else:
@@ -105,12 +103,12 @@ class ScaledEpoch:
         penalty, rates, shares = self.penalty, self.rates * caution, self.shares
         threshold, shrinkage = rates * shares * penalty.l1, 1 / (1 + rates * shares * penalty.l2)
         columns = np.column_stack([rates, shares, threshold, shrinkage, penalty.lower, penalty.upper])
-        gradient = point.at.gradient - point.at.gradient[:, -1:] * self.shift
+        gradient = point.at.gradient - point.at.gradient[:, -1:] * np.append(self.shift, 0)
         rule = Rule(self.epoch.rows.matrix.pack(gradient).flatten(), columns)
-        snapshot = self.centred(point.coef)
+        snapshot = shifted(point.coef, self.shift)
         coef = self.epoch.run(rule, snapshot, snapshot)
         coef[:, self.idle] = 0
-        return penalty.balance(self.centred(penalty.clip(coef), -1))
+        return penalty.balance(shifted(penalty.clip(coef), -self.shift))
 
 
 class WhitenedEpoch:

@@ -8,8 +8,9 @@ from typing import Self
 import numpy as np
 
 from fastlogreg.data.batches import Batch, is_tame, learn_rows
+from fastlogreg.data.centring import shifted
 from fastlogreg.data.rows import Rows
-from fastlogreg.kernels.online import VALUE, Summary
+from fastlogreg.kernels.online import VALUE, Parabolas
 from fastlogreg.solvers.choice import sample_fit
 from fastlogreg.solvers.newton import Point, is_safe, line_search
 from fastlogreg.solvers.penalty import Penalty, inner
@@ -29,7 +30,9 @@ RARE_BELOW, RARE_DAMPING = 4, 0.02
 LEAST_DAMPING = 1e-8
 # Trusted rows are given the stream's usual Hessian, until they would make up this share of all.
 UNMEASURED_SHARE = 0.4
+# A block that has not settled by then is taken as it stands.
 MOST_STEPS = 30
+# Enough of a first batch to judge its columns by, and few enough to copy.
 PEEKED_ROWS, PEEKED_ENTRIES = 1024, 2**21
 
 
@@ -72,7 +75,7 @@ class BlockLearner:
         """Learn the rows. Trusted ones are declined unless they look the part and need only one step."""
         seen, coef, anchor, slope = self.seen + weight, self.coef, self.anchor, self.slope
         if self.centre is None:
-            coef = anchor = penalty.clip(penalty.balance(shifted(coef, rows.centre).copy("K")))
+            coef = anchor = penalty.clip(penalty.balance(shifted(coef, rows.centre)))
             if self.inherited:  # the earlier fit ended where loss and penalty balance
                 slope = -penalty.l2 * coef - penalty.l1 * np.sign(coef)
         per_coefficient = max(FIRST_TERMS_PER_COEFFICIENT * weight / seen, TERMS_PER_COEFFICIENT)
@@ -127,7 +130,7 @@ class BlockLearner:
 
 def is_settled(rows: Rows, point: Point, step: np.ndarray, decrease: float, tame: bool) -> bool:
     """Whether the step is within the noise of sampling, and short enough to take without a look."""
-    if not decrease <= step.size * rows.class_totals.sum() / rows.n_rows:
+    if not decrease <= step.size * rows.mean_weight:
         return False
     # A tame row is not extreme in all its columns at once.
     return bool(tame and np.linalg.norm(step * rows.reach) <= SAFE_MOVE) or is_safe(rows, point, step)
@@ -137,50 +140,45 @@ def product(matrix: np.ndarray, coef: np.ndarray) -> np.ndarray:
     return (matrix @ coef.ravel()).reshape(coef.shape)
 
 
-def shifted(coef: np.ndarray, centre: np.ndarray) -> np.ndarray:
-    """The same model for columns less `centre`."""
-    return np.column_stack([coef[:, :-1], coef[:, -1] + coef[:, :-1] @ centre])
-
-
 class RowLearner:
     """Implicit SGD with a rate for each coefficient: the quadratic is diagonal."""
 
     def __init__(self, coef: np.ndarray, inherited: float, has_intercept: bool, rate: float | None) -> None:
         self.start, self.inherited, self.has_intercept, self.rate = coef, inherited, has_intercept, rate
-        self.summary: Summary | None = None
+        self.parabolas: Parabolas | None = None
         self.penalty: Penalty | None = None
         self.seen = 0.0
 
     @property
     def wanted_rows(self) -> int:
-        return BLOCK_ROWS if self.summary is None else 1
+        return BLOCK_ROWS if self.parabolas is None else 1
 
     def copy(self) -> Self:
         twin = copy(self)
-        twin.summary = self.summary and self.summary._replace(state=self.summary.state.copy())
+        twin.parabolas = self.parabolas and self.parabolas._replace(state=self.parabolas.state.copy())
         return twin
 
     def coefficients(self) -> np.ndarray:
-        if self.summary is None:
+        if self.parabolas is None:
             return self.start.copy()
-        coef, common = self.summary.state[:, :, VALUE].copy().T, self.summary.common
+        coef, common = self.parabolas.state[:, :, VALUE].copy().T, self.parabolas.common
         if self.has_intercept:
-            coef[:, -1] -= coef[:, common[:-1]] @ self.summary.centres[:-1]
+            coef[:, -1] -= coef[:, common[:-1]] @ self.parabolas.centres[:-1]
         return coef
 
     def learn(self, batch: Batch, penalty: Penalty) -> None:
         matrix = batch.matrix()
-        if self.summary is None:
-            self.summary, self.start = self.first_summary(batch, matrix.n_entries, penalty), np.empty(0)
+        if self.parabolas is None:
+            self.parabolas, self.start = self.first_parabolas(batch, matrix.n_entries, penalty), np.empty(0)
         if penalty is not self.penalty:
             table = np.column_stack([penalty.l1, penalty.l2, penalty.lower, penalty.upper])
-            self.summary, self.penalty = self.summary._replace(penalty=table), penalty
-        if not self.summary.state.flags.writeable:  # unpickled from a read-only memory map
-            self.summary = self.summary._replace(state=np.array(self.summary.state))
-        learn_rows(matrix, batch, self.summary, self.seen)
+            self.parabolas, self.penalty = self.parabolas._replace(penalty=table), penalty
+        if not self.parabolas.state.flags.writeable:  # unpickled from a read-only memory map
+            self.parabolas = self.parabolas._replace(state=np.array(self.parabolas.state))
+        learn_rows(matrix, batch, self.parabolas, self.seen)
         self.seen += batch.weight
 
-    def first_summary(self, batch: Batch, n_entries: int, penalty: Penalty) -> Summary:
+    def first_parabolas(self, batch: Batch, n_entries: int, penalty: Penalty) -> Parabolas:
         """Judge the columns by the first batch."""
         count = PEEKED_ENTRIES * len(batch.labels) // max(1, n_entries)
         X, weights = batch.some(min(max(count, 16), PEEKED_ROWS))
@@ -211,6 +209,6 @@ class RowLearner:
         unit = float(weights.mean())
         memory = unit / self.rate if self.rate else np.inf
         inherited = curvature * self.inherited
-        return Summary(
+        return Parabolas(
             state, np.empty((0, 4)), common, centres, squares, slots, inherited, memory, unit, square
         )
