@@ -18,6 +18,8 @@ from reference import make_data, optimum, reached
 from scipy.special import expit
 
 from fastlogreg import ConvergenceWarning, Encoder, LogisticRegression
+from fastlogreg.data.partitioned import PartitionedRows
+from fastlogreg.solvers import hessian_steps
 
 
 class Source:
@@ -135,6 +137,27 @@ def test_sorted_rows_rare_flags_and_raw_units_take_few_passes(parameters):
     expected = LogisticRegression(**parameters, tol=1e-8).fit(X, y)
     assert reached(model, X, y) == pytest.approx(reached(expected, X, y), rel=1e-6)
     assert model.converged_ and model.n_passes_ == source.passes <= 8
+
+
+@pytest.mark.parametrize("classes, l1_ratio", [(2, 0), (2, 1), (3, 0)])
+@pytest.mark.parametrize("always", [False, True])
+def test_an_earlier_hessian_can_prove_the_gap(monkeypatch, classes, l1_ratio, always):
+    X, y = make_data(300_000, 20, classes=classes)
+    order, evaluate, brought = np.lexsort((X[:, 0], y)), PartitionedRows.evaluate, []
+    X, y = X[order], y[order]
+
+    def recording(rows, coef, with_matrix):
+        brought.append(with_matrix)
+        return evaluate(rows, coef, with_matrix)
+
+    monkeypatch.setattr(PartitionedRows, "evaluate", recording)
+    if always:  # even when the forecast is wrong
+        monkeypatch.setattr(hessian_steps, "FORECAST_MARGIN", 0)
+    model = LogisticRegression(l1_ratio=l1_ratio, tol=1e-12 if always else 1e-9)
+    model.fit_batches(Source(X, y, 50_000))
+    expected = LogisticRegression(l1_ratio=l1_ratio, tol=1e-12).fit(X, y)
+    assert model.converged_ and model.n_passes_ == 1 + len(brought) and not all(brought)
+    assert reached(model, X, y) == pytest.approx(reached(expected, X, y), rel=model.tol)
 
 
 def test_separation_is_named():

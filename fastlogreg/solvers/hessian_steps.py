@@ -2,6 +2,7 @@
 
 Such a Hessian may choose steps but never end a fit: a direction that only a few rows see can be missing from
 it. The gap is proven with the exact Hessian, or with a sample that is not reweighted, which bounds it below.
+Rows not in memory bring the exact Hessian in each pass. For the last, the one before may serve as a bound.
 """
 
 import numpy as np
@@ -11,6 +12,7 @@ from fastlogreg.data.rows import Rows
 from fastlogreg.solvers.newton import Point, Proposal, Stepper, is_safe
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.quadratic import best_step, with_ridge
+from fastlogreg.solvers.stopping import SAFE_MOVE
 
 # A sample errs by about √(coefficients / terms), so this many give a step that is right to a fifth.
 TERMS_PER_COEFFICIENT = 30
@@ -23,6 +25,8 @@ NEGLIGIBLE_COST = 3e7
 POOR_PROGRESS = 0.01
 # A lower bound is drawn this much larger than should just prove the gap.
 BOUND_MARGIN = 3
+# A pass comes without a Hessian if the gap there is forecast to be this many times smaller than it need be.
+FORECAST_MARGIN = 10
 
 
 def fixed_cost(rows: Rows) -> float:
@@ -36,6 +40,11 @@ def hessian_passes(rows: Rows) -> float:
     return (fixed_cost(rows) + min(rows.n_terms, TERMS_PER_COEFFICIENT * size) * term_cost) / pass_cost
 
 
+def move_bound(rows: Rows, step: np.ndarray) -> float:
+    """No row's log-odds change by more."""
+    return float((step.max(axis=0, initial=0) - step.min(axis=0, initial=0)) @ rows.reach)
+
+
 class HessianSteps(Stepper):
     def __init__(self, rows: Rows, penalty: Penalty, by_coordinates: bool, proven: bool) -> None:
         self.rows, self.penalty, self.proven = rows, penalty, proven
@@ -46,7 +55,9 @@ class HessianSteps(Stepper):
         affordable = max(PASS_SHARE * pass_cost, fixed_cost(rows), NEGLIGIBLE_COST) / term_cost
         self.n_terms = max(TERMS_PER_COEFFICIENT * rows.n_coefficients, affordable)
         self.terms_per_pass = pass_cost / term_cost
-        if self.with_matrix or self.n_terms > rows.n_terms / 2:
+        cheap = self.n_terms > rows.n_terms / 2
+        self.may_reuse, self.reused = self.with_matrix and not cheap, False
+        if self.with_matrix or cheap:
             self.n_terms = np.inf
         self.bound_margin, self.sampling_floor = BOUND_MARGIN, rows.n_coefficients * rows.mean_weight
         self.matrix, self.last_objective = np.empty((0, 0)), np.inf
@@ -54,6 +65,8 @@ class HessianSteps(Stepper):
 
     def propose(self, point: Point, allowed_gap: float) -> Proposal:
         slope = point.at.gradient + self.penalty.l2 * point.coef
+        if self.may_reuse:
+            return self.propose_reusing(point, slope, allowed_gap)
         if self.n_terms == np.inf:
             return Proposal(*self.step(self.draw(point, np.inf), slope, point), exact=True)
 
@@ -77,6 +90,21 @@ class HessianSteps(Stepper):
             return Proposal(step, gap)
         return (gap <= allowed_gap and self.prove(point, slope, step, gap / allowed_gap)) or Proposal(step)
 
+    def propose_reusing(self, point: Point, slope: np.ndarray, allowed_gap: float) -> Proposal:
+        before, self.last = self.last, None
+        move = move_bound(self.rows, point.coef - before[0]) if before and not self.with_matrix else np.inf
+        self.reused, self.with_matrix = move <= SAFE_MOVE, True
+        if self.reused:  # each unit of log-odds moved costs a row at most a factor of e in curvature
+            step = self.step(self.matrix, slope, point)[0]
+            return Proposal(step, self.gap_from(self.matrix * np.exp(-move), slope, point))
+        self.matrix = self.draw(point, np.inf)
+        step, gap = self.step(self.matrix, slope, point)
+        self.last = point.coef, slope, gap
+        if before and gap < before[2] and move_bound(self.rows, step) <= SAFE_MOVE:
+            forecast = gap * (gap / before[2]) ** 2  # Newton's method converges quadratically
+            self.with_matrix = FORECAST_MARGIN * forecast > allowed_gap
+        return Proposal(step, gap, exact=True)
+
     def prove(self, point: Point, slope: np.ndarray, step: np.ndarray, closeness: float) -> Proposal | None:
         """Bound the gap, unless one more iteration and a smaller sample would cost less."""
         n_effective = self.rows.n_rows * self.rows.n_outputs
@@ -87,13 +115,16 @@ class HessianSteps(Stepper):
         if n_terms > self.rows.n_terms / 2:
             self.matrix = self.draw(point, np.inf)
             return Proposal(*self.step(self.matrix, slope, point), exact=True)
-        # The gap holds only if the bound's own step is safe. `step` may be too short to reveal a tail.
-        longest, gap = self.step(self.draw(point, n_terms, lower_bound=True), slope, point)
-        return Proposal(step, gap if is_safe(self.rows, point, longest) else np.inf)
+        return Proposal(step, self.gap_from(self.draw(point, n_terms, lower_bound=True), slope, point))
+
+    def gap_from(self, lower_bound: np.ndarray, slope: np.ndarray, point: Point) -> float:
+        """It holds only if the bound's own step is safe. Another may be too short to reveal a tail."""
+        longest, gap = self.step(lower_bound, slope, point)
+        return gap if is_safe(self.rows, point, longest) else np.inf
 
     def retry(self) -> bool:
         sampled, self.n_terms = self.n_terms < np.inf, np.inf
-        return sampled
+        return sampled or self.reused
 
     def draw(self, point: Point, n_terms: float, lower_bound: bool = False) -> np.ndarray:
         return with_ridge(point.at.curvature.matrix(n_terms, lower_bound), self.penalty)
