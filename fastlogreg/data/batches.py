@@ -89,13 +89,13 @@ def concatenated(batches: Sequence[Batch]) -> Batch:
     return batches[-1]._replace(X=X, labels=np.concatenate([b.labels for b in batches]), weights=weights)
 
 
-def learn_rows(matrix: Matrix, batch: Batch, parabolas: online.Parabolas, seen: float) -> None:
-    """Update `parabolas`, which has learned rows of total weight `seen`, from the batch's checked matrix."""
-    X, n_outputs = matrix.storage, parabolas.state.shape[1]
+def learn_rows(matrix: Matrix, batch: Batch, summary: online.Summary, seen: float) -> None:
+    """Update `summary`, which has learned rows of total weight `seen`, from the batch's checked matrix."""
+    X, n_outputs = matrix.storage, summary.state.shape[1]
     longest = X.n_features if isinstance(matrix, DenseMatrix) else int((X.starts[1:] - X.starts[:-1]).max())
-    size = longest + len(parabolas.common) + 1
+    size = longest + len(summary.common) + 1
     scratch = np.empty(size, np.uint64), np.empty(size), np.empty((5, n_outputs)), np.empty((n_outputs, 1))
     target, spare = make_target(batch.labels, batch.weights, None, batch.n_classes), np.empty((SPARE_ROWS, 1))
     stride = CHUNK_WORK // (size * n_outputs) + 1
     for start in range(0, X.n_rows, stride):
-        seen = online.learn(X, target, start, min(start + stride, X.n_rows), seen, parabolas, *scratch, spare)
+        seen = online.learn(X, target, start, min(start + stride, X.n_rows), seen, summary, *scratch, spare)

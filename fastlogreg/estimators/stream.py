@@ -21,7 +21,7 @@ MOST_BLOCK_COEFFICIENTS = 512
 
 
 @dataclass(frozen=True)
-class ColumnMoments:
+class Columns:
     """As much of `Rows` as a penalty depends on. The moments are kept up only under `standardize`."""
 
     n_features: int
@@ -32,11 +32,11 @@ class ColumnMoments:
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         return self.mean, self.variance + np.zeros(self.n_features)
 
-    def including(self, batch: Batch) -> "ColumnMoments":
+    def including(self, batch: Batch) -> "Columns":
         mean, variance = batch.rows(True, None).moments()
         share, shift = batch.weight / (self.weight + batch.weight), mean - self.mean
         variance = (1 - share) * self.variance + share * variance + share * (1 - share) * shift**2
-        return ColumnMoments(self.n_features, self.weight + batch.weight, self.mean + share * shift, variance)
+        return Columns(self.n_features, self.weight + batch.weight, self.mean + share * shift, variance)
 
 
 class Stream:
@@ -58,13 +58,13 @@ class Stream:
             if coef.size <= MOST_BLOCK_COEFFICIENTS and schedule.learning_rate is None
             else RowLearner(coef, inherited, has_intercept, schedule.learning_rate)
         )
-        self.columns = ColumnMoments(coef.shape[1] - 1)
+        self.columns = Columns(coef.shape[1] - 1)
         self.settings, self.penalty = settings, self.penalty_for(settings, self.columns)
         self.waiting: list[Batch] = []
         self.n_waiting = 0
         self.shown: tuple[np.ndarray, np.ndarray] | None = None  # the last reading, to tell edits by
 
-    def penalty_for(self, settings: Settings, columns: ColumnMoments) -> Penalty:
+    def penalty_for(self, settings: Settings, columns: Columns) -> Penalty:
         return settings.penalty(Problem(cast(Rows, columns), np.empty(0), self.encoder, False))
 
     def add(self, batch: Batch, settings: Settings) -> None:
@@ -86,7 +86,7 @@ class Stream:
 
     def teach(
         self, learner: BlockLearner | RowLearner, batch: Batch, settings: Settings, penalty: Penalty
-    ) -> tuple[ColumnMoments, Penalty]:
+    ) -> tuple[Columns, Penalty]:
         columns = self.columns
         if settings.standardize:
             columns = columns.including(batch)

@@ -23,7 +23,7 @@ LEAST_CURVATURE = 1e-250
 LONGEST_MOVE, SETTLED, MOST_MOVES = 2.0, 0.3, 50
 
 
-class Parabolas(NamedTuple):
+class Summary(NamedTuple):
     state: np.ndarray  # columns × outputs × (VALUE, SLOPE, CURVATURE); the intercept is last
     penalty: np.ndarray  # columns × (L1, L2, LOWER, UPPER)
     common: np.ndarray  # the columns that most rows have. They are centred, and open every row as it is read.
@@ -105,7 +105,7 @@ def learn(
     start: int,
     stop: int,
     seen: float,
-    parabolas: Parabolas,
+    summary: Summary,
     columns: np.ndarray,
     values: np.ndarray,
     work: np.ndarray,
@@ -113,7 +113,7 @@ def learn(
     spare: np.ndarray,
 ) -> float:
     """Learn rows `start` to `stop`, after rows of total weight `seen`. Returns the new total."""
-    state, penalty, n_common = parabolas.state, parabolas.penalty, len(parabolas.common)
+    state, penalty, n_common = summary.state, summary.penalty, len(summary.common)
     margin, variance, move, residual, curvature = work[0], work[1], work[2], work[3], work[4]
     for i in range(start, stop):
         weight = target.weights[i] if len(target.weights) else 1.0
@@ -121,20 +121,20 @@ def learn(
             continue
         seen += weight
         for a in range(n_common):
-            columns[a], values[a] = parabolas.common[a], -parabolas.centres[a]
-        n = read_row(X, i, parabolas.slots, columns, values, n_common)
+            columns[a], values[a] = summary.common[a], -summary.centres[a]
+        n = read_row(X, i, summary.slots, columns, values, n_common)
         for k in range(len(margin)):
             margin[k] = variance[k] = move[k] = 0.0
         for a in range(n):
             x, cells, terms = values[a], state[columns[a]], penalty[columns[a]]
             if cells[0, CURVATURE] == 0:
                 # A column first met after rows of weight t is in about 1/t of the inherited rows.
-                scale = parabolas.squares[a] if a < n_common else max(x * x, parabolas.square)
+                scale = summary.squares[a] if a < n_common else max(x * x, summary.square)
                 share = 1.0 if a < n_common else weight / seen
-                least = scale * parabolas.unit * n / FIRST_VARIANCE - terms[L2]
+                least = scale * summary.unit * n / FIRST_VARIANCE - terms[L2]
                 for k in range(len(margin)):
-                    cells[k, CURVATURE] = max(least, scale * share * parabolas.inherited[k], LEAST_CURVATURE)
-                    if parabolas.inherited[k]:  # the earlier fit ended where loss and penalty balance
+                    cells[k, CURVATURE] = max(least, scale * share * summary.inherited[k], LEAST_CURVATURE)
+                    if summary.inherited[k]:  # the earlier fit ended where loss and penalty balance
                         cells[k, SLOPE] = -terms[L2] * cells[k, VALUE] - terms[L1] * np.sign(cells[k, VALUE])
             for k in range(len(margin)):
                 margin[k] += x * cells[k, VALUE]
@@ -144,7 +144,7 @@ def learn(
         settle(target.labels[i], weight, work, chances, spare)
         for a in range(n):
             x, cells, terms = values[a], state[columns[a]], penalty[columns[a]]
-            most = parabolas.memory * (parabolas.squares[a] if a < n_common else max(x * x, parabolas.square))
+            most = summary.memory * (summary.squares[a] if a < n_common else max(x * x, summary.square))
             for k in range(len(margin)):
                 old, bend, slope = cells[k, VALUE], cells[k, CURVATURE], cells[k, SLOPE] + residual[k] * x
                 pull, inverse = bend * old - slope, 1 / (bend + terms[L2])

@@ -10,7 +10,7 @@ import numpy as np
 from fastlogreg.data.batches import Batch, is_tame, learn_rows
 from fastlogreg.data.centring import shifted
 from fastlogreg.data.rows import Rows
-from fastlogreg.kernels.online import VALUE, Parabolas
+from fastlogreg.kernels.online import VALUE, Summary
 from fastlogreg.solvers.choice import sample_fit
 from fastlogreg.solvers.newton import Point, is_safe, line_search
 from fastlogreg.solvers.penalty import Penalty, inner
@@ -145,40 +145,40 @@ class RowLearner:
 
     def __init__(self, coef: np.ndarray, inherited: float, has_intercept: bool, rate: float | None) -> None:
         self.start, self.inherited, self.has_intercept, self.rate = coef, inherited, has_intercept, rate
-        self.parabolas: Parabolas | None = None
+        self.summary: Summary | None = None
         self.penalty: Penalty | None = None
         self.seen = 0.0
 
     @property
     def wanted_rows(self) -> int:
-        return BLOCK_ROWS if self.parabolas is None else 1
+        return BLOCK_ROWS if self.summary is None else 1
 
     def copy(self) -> Self:
         twin = copy(self)
-        twin.parabolas = self.parabolas and self.parabolas._replace(state=self.parabolas.state.copy())
+        twin.summary = self.summary and self.summary._replace(state=self.summary.state.copy())
         return twin
 
     def coefficients(self) -> np.ndarray:
-        if self.parabolas is None:
+        if self.summary is None:
             return self.start.copy()
-        coef, common = self.parabolas.state[:, :, VALUE].copy().T, self.parabolas.common
+        coef, common = self.summary.state[:, :, VALUE].copy().T, self.summary.common
         if self.has_intercept:
-            coef[:, -1] -= coef[:, common[:-1]] @ self.parabolas.centres[:-1]
+            coef[:, -1] -= coef[:, common[:-1]] @ self.summary.centres[:-1]
         return coef
 
     def learn(self, batch: Batch, penalty: Penalty) -> None:
         matrix = batch.matrix()
-        if self.parabolas is None:
-            self.parabolas, self.start = self.first_parabolas(batch, matrix.n_entries, penalty), np.empty(0)
+        if self.summary is None:
+            self.summary, self.start = self.first_summary(batch, matrix.n_entries, penalty), np.empty(0)
         if penalty is not self.penalty:
             table = np.column_stack([penalty.l1, penalty.l2, penalty.lower, penalty.upper])
-            self.parabolas, self.penalty = self.parabolas._replace(penalty=table), penalty
-        if not self.parabolas.state.flags.writeable:  # unpickled from a read-only memory map
-            self.parabolas = self.parabolas._replace(state=np.array(self.parabolas.state))
-        learn_rows(matrix, batch, self.parabolas, self.seen)
+            self.summary, self.penalty = self.summary._replace(penalty=table), penalty
+        if not self.summary.state.flags.writeable:  # unpickled from a read-only memory map
+            self.summary = self.summary._replace(state=np.array(self.summary.state))
+        learn_rows(matrix, batch, self.summary, self.seen)
         self.seen += batch.weight
 
-    def first_parabolas(self, batch: Batch, n_entries: int, penalty: Penalty) -> Parabolas:
+    def first_summary(self, batch: Batch, n_entries: int, penalty: Penalty) -> Summary:
         """Judge the columns by the first batch."""
         count = PEEKED_ENTRIES * len(batch.labels) // max(1, n_entries)
         X, weights = batch.some(min(max(count, 16), PEEKED_ROWS))
@@ -209,6 +209,6 @@ class RowLearner:
         unit = float(weights.mean())
         memory = unit / self.rate if self.rate else np.inf
         inherited = curvature * self.inherited
-        return Parabolas(
+        return Summary(
             state, np.empty((0, 4)), common, centres, squares, slots, inherited, memory, unit, square
         )
