@@ -151,8 +151,10 @@ class Referee:
         with tempfile.TemporaryDirectory() as folder:
             self.data = Path(folder, "data.pickle")
             joblib.dump(contest.data, self.data)
-            if first := contest.exact or (contest.ours if contest.warm_up else None):
-                self.attempt(first, measure.UNTIMED_LIMIT_SECONDS)
+            if contest.exact:
+                self.attempt(contest.exact, measure.UNTIMED_LIMIT_SECONDS)
+            if contest.warm_up:
+                self.attempt(contest.ours, measure.UNTIMED_LIMIT_SECONDS, scored=False)
             ours = self.attempt(contest.ours, measure.UNTIMED_LIMIT_SECONDS)
             if ours.status in ("failed", "limit"):
                 return ours, []
