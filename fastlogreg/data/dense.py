@@ -10,7 +10,7 @@ from fastlogreg.data.matrix import LARGEST_VALUE, Matrix, aligned_zeros, read_on
 from fastlogreg.kernels.selection import take_dense
 from fastlogreg.kernels.simd import LANES, padded
 from fastlogreg.kernels.threads import block_count
-from fastlogreg.kernels.tiles import Dense, Sparse
+from fastlogreg.kernels.tiles import Dense, InPlace, Sparse
 
 # Float64 entries in a tile that stays in the first-level cache, and the most in any tile.
 SMALL_TILE, LARGE_TILE = 1280, 2**18
@@ -18,6 +18,8 @@ MOST_TILE_ROWS = 256
 # Column-major input needs runs this long to stream well; several outputs need this many rows to reuse loads.
 COLUMN_RUN, PRODUCT_ROWS = 128, 64
 SCAN_ENTRIES = 2**20
+# An entry picked out of a row costs a cache line.
+SCATTERED_COST = 8
 
 
 def in_lines(X: np.ndarray) -> tuple[np.ndarray, bool]:
@@ -59,6 +61,9 @@ class DenseMatrix(Matrix):
         few.sort(axis=0)
         return few[len(rows) // 2].astype(np.float64)
 
+    def storage_for(self, n_outputs: int) -> Dense:
+        return InPlace(*self.storage) if n_outputs == 1 and self.storage.by_row else self.storage
+
     def tile_shape(self, n_outputs: int) -> tuple[int, tuple[int, int]]:
         wanted = max(
             SMALL_TILE // self.width, PRODUCT_ROWS * (n_outputs > 1), COLUMN_RUN * (not self.storage.by_row)
@@ -89,7 +94,7 @@ class DenseMatrix(Matrix):
         columns = np.arange(self.n_features) if columns is None else columns
         out = np.empty((len(rows), len(columns)), self.array.dtype, order="C" if self.storage.by_row else "F")
         take_dense(
-            block_count(out.size, self.n_jobs),
+            block_count(out.size * (1 if len(columns) == self.n_features else SCATTERED_COST), self.n_jobs),
             self.storage,
             rows,
             columns,

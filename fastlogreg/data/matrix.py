@@ -75,6 +75,10 @@ class Matrix(ABC):
     def tile_shape(self, n_outputs: int) -> tuple[int, tuple[int, int]]:
         """The rows in a tile, and the shape of its scratch space."""
 
+    def storage_for(self, n_outputs: int) -> Any:
+        """The storage as a pass with this many outputs reads it."""
+        return self.storage
+
     @abstractmethod
     def packed_shape(self, n_outputs: int) -> tuple[int, ...]:
         """The shape of coefficients, and of sums over rows, as kernels lay them out."""
@@ -123,7 +127,8 @@ class Matrix(ABC):
         if n_outputs not in self._scratch:
             n_blocks, (tile_rows, shape) = self.block_count(n_outputs), self.tile_shape(n_outputs)
             work = aligned_zeros(n_blocks, SPARE_ROWS + n_outputs, tile_rows)
-            self._scratch[n_outputs] = n_blocks, self.storage, aligned_zeros(n_blocks, *shape), work
+            tiles = aligned_zeros(n_blocks, *shape)
+            self._scratch[n_outputs] = n_blocks, self.storage_for(n_outputs), tiles, work
         return self._scratch[n_outputs]
 
     def new_sums(self, n_outputs: int) -> np.ndarray:
@@ -140,10 +145,16 @@ class Matrix(ABC):
         passes.add_blocks(n_blocks, sums.reshape(len(sums), -1), total.reshape(-1))
         return self.unpack(total)
 
+    def sums(self, weights: np.ndarray) -> np.ndarray:
+        """`weights @ X`, for outputs × rows of weights."""
+        sums = self.new_sums(len(weights))
+        passes.moments(*self.scratch(len(weights)), read_only(weights), False, sums, sums)
+        return self.total(sums)
+
     def moments(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """`weights @ X` and `weights @ X²`, for outputs × rows of weights."""
+        """`sums`, and the same of X²."""
         firsts, seconds = self.new_sums(len(weights)), self.new_sums(len(weights))
-        passes.moments(*self.scratch(len(weights)), read_only(weights), firsts, seconds)
+        passes.moments(*self.scratch(len(weights)), read_only(weights), True, firsts, seconds)
         return self.total(firsts), self.total(seconds)
 
     def survey(self, peek: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

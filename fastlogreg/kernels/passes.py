@@ -90,10 +90,11 @@ def moments(
     tiles: np.ndarray,
     work: np.ndarray,
     weights: np.ndarray,
+    squares: bool,
     firsts: np.ndarray,
     seconds: np.ndarray,
 ) -> None:
-    """`weights @ X` and `weights @ X²`, for outputs × rows of weights."""
+    """`weights @ X`, and if `squares` also `weights @ X²`, for outputs × rows of weights."""
     tile, z = tiles[block], work[block, SPARE_ROWS:]
     start, stop = block_range(block, n_blocks, X.n_rows)
     clear(firsts[block])
@@ -102,7 +103,7 @@ def moments(
         m = min(z.shape[1], stop - lo)
         load_tile(X, lo, m, tile)
         link.start_margins(weights, lo, m, z)
-        for power in range(2):
+        for power in range(1 + squares):
             add_sums(X, lo, m, tile, z, seconds[block] if power else firsts[block], power == 1)
 
 

@@ -21,6 +21,8 @@ LANES = (
 )
 # Vectors across one register block: four rows of them must fit in the registers, with their operands.
 STRIP = 4 if LANES == 8 else 3
+# The same for one row of sums: enough to hide the latency of additions.
+SUM_STRIP = 4
 
 INDEX, INT32 = ir.IntType(64), ir.IntType(32)
 VECTOR = ir.VectorType(ir.DoubleType(), LANES)
@@ -35,10 +37,15 @@ class Emitter:
     """Shorthand for the instructions below."""
 
     def __init__(self, context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> None:
-        self.builder = builder
-        self.args = [
+        self.context, self.builder = context, builder
+        self.args = self.opened(signature.args, values)
+
+    def opened(self, kinds: Iterable[Any], values: Sequence[Any]) -> list[Any]:
+        """The values, with the fields of arrays within reach."""
+        context, builder = self.context, self.builder
+        return [
             context.make_array(kind)(context, builder, value) if isinstance(kind, types.Array) else value
-            for kind, value in zip(signature.args, values, strict=True)
+            for kind, value in zip(kinds, values, strict=True)
         ]
 
     def plus(self, index: Any, constant: int) -> Any:
@@ -63,6 +70,27 @@ class Emitter:
     def load(self, pointer: Any) -> Any:
         kind = ir.VectorType(pointer.type.pointee, LANES)
         return self.builder.load(self.builder.bitcast(pointer, kind.as_pointer()), align=1)
+
+    def load_real(self, pointer: Any, dtype: Any, limit: Any = None) -> Any:
+        """As float64, from any real dtype. Lanes from `limit` on are not read, and are zero."""
+        b = self.builder
+        if limit is None:
+            vector = self.load(pointer)
+        else:
+            kind = ir.VectorType(pointer.type.pointee, LANES)
+            mask = b.icmp_signed("<", ir.VectorType(INDEX, LANES)(list(range(LANES))), self.spread(limit))
+            arguments = [b.bitcast(pointer, kind.as_pointer()), INT32(1), mask, kind(None)]
+            name = f"llvm.masked.load.v{LANES}{pointer.type.pointee.intrinsic_name}.p0"
+            call = ir.FunctionType(kind, [argument.type for argument in arguments])
+            vector = b.call(cgutils.get_or_insert_function(b.module, call, name), arguments)
+        if isinstance(dtype, types.Integer):
+            return (b.sitofp if dtype.signed else b.uitofp)(vector, VECTOR)
+        return vector if dtype == types.float64 else b.fpext(vector, VECTOR)
+
+    def last_vector(self, count: Any) -> tuple[Any, Any]:
+        """Where the whole vectors of `count` entries end, and how many entries are left."""
+        rest = self.builder.urem(count, INDEX(LANES))
+        return self.builder.sub(count, rest), rest
 
     def store(self, vector: Any, pointer: Any) -> None:
         self.builder.store(vector, self.builder.bitcast(pointer, VECTOR.as_pointer()), align=1)
@@ -114,8 +142,8 @@ class Emitter:
                 body(index, size)
             start = end
 
-    def pacer(self, stream: Any) -> Callable[[], None]:
-        """For `(address, bytes)`: emits a prefetch that moves on by that many bytes each time it runs.
+    def pacer(self, stream: Any) -> Callable[..., None]:
+        """For `(address, bytes)`: emits a prefetch that moves on by that many bytes for each of `steps`.
 
         Spread through the arithmetic, such prefetches keep memory busy; issued together, they would stall.
         """
@@ -124,9 +152,9 @@ class Emitter:
             return lambda: None
         address = cgutils.alloca_once_value(b, b.extract_value(stream, 0))
 
-        def advance() -> None:
+        def advance(steps: int = 1) -> None:
             self.prefetch(b.inttoptr(b.load(address), cgutils.voidptr_t))
-            b.store(b.add(b.load(address), b.extract_value(stream, 1)), address)
+            b.store(b.add(b.load(address), b.mul(b.extract_value(stream, 1), INDEX(steps))), address)
 
         return advance
 
@@ -216,32 +244,100 @@ def copy_row(
         e = Emitter(context, builder, signature, values)
         out, row, source, start, count, centre, scale, ahead = e.args
 
-        def put(j: Any, read: Callable[[Any], Any]) -> None:
+        def put(j: Any, limit: Any = None) -> None:
             pointer = e.at(source, builder.add(start, j))
             e.prefetch(builder.gep(pointer, [ahead]))
-            vector = read(pointer)
-            if isinstance(dtype, types.Integer):
-                vector = (builder.sitofp if dtype.signed else builder.uitofp)(vector, VECTOR)
-            elif dtype != types.float64:
-                vector = builder.fpext(vector, VECTOR)
-            centred = builder.fsub(vector, e.load(e.at(centre, j)))
+            centred = builder.fsub(e.load_real(pointer, dtype, limit), e.load(e.at(centre, j)))
             e.store(builder.fmul(centred, e.spread(scale)), e.at(out, row, j))
 
-        rest = builder.urem(count, INDEX(LANES))
-
-        def read_rest(pointer: Any) -> Any:
-            kind = ir.VectorType(pointer.type.pointee, LANES)
-            mask = builder.icmp_signed("<", ir.VectorType(INDEX, LANES)(list(range(LANES))), e.spread(rest))
-            arguments = [builder.bitcast(pointer, kind.as_pointer()), INT32(1), mask, kind(None)]
-            name = f"llvm.masked.load.v{LANES}{pointer.type.pointee.intrinsic_name}.p0"
-            call = ir.FunctionType(kind, [argument.type for argument in arguments])
-            return builder.call(cgutils.get_or_insert_function(builder.module, call, name), arguments)
-
-        e.chunks(count, (LANES,), lambda j, _: put(j, e.load))
-        put(builder.sub(count, rest), read_rest)
+        e.chunks(count, (LANES,), lambda j, _: put(j))
+        put(*e.last_vector(count))
 
     index = types.int64
     return types.void(out, index, source, index, index, centre, types.float64, index), generate
+
+
+class RowReader:
+    """Centred vectors, squared if so asked, from the fields of a `tiles.Dense` that is stored by row."""
+
+    def __init__(self, e: Emitter, kind: Any, X: Any, square: Any, stream: Any) -> None:
+        fields = dict(zip(kind.fields, e.opened(kind, cgutils.unpack_tuple(e.builder, X)), strict=True))
+        self.e, self.dtype, self.square, self.advance = e, kind[0].dtype, square, e.pacer(stream)
+        self.values, self.stride, self.count, self.centre = (
+            fields[name] for name in ("values", "stride", "n_features", "centre")
+        )
+
+    def fetch_ahead(self, n_vectors: int) -> None:
+        """A step for each vector about to be read, in strides of at most a cache line."""
+        for first in range(0, n_vectors, 16 // LANES):
+            self.advance(min(16 // LANES, n_vectors - first))
+
+    def centre_at(self, j: Any) -> Any:
+        return self.e.load(self.e.at(self.centre, j))
+
+    def read(self, row: Any, j: Any, centre: Any, limit: Any) -> Any:
+        e, b = self.e, self.e.builder
+        vector = e.load_real(e.at(self.values, b.add(b.mul(row, self.stride), j)), self.dtype, limit)
+        centred = b.fsub(vector, centre)
+        return b.select(self.square, b.fmul(centred, centred), centred)
+
+
+@intrinsic
+def row_dots(typing: Any, out: Any, coef: Any, X: Any, lo: Any, m: Any, square: Any, stream: Any) -> Any:
+    """`out[:m] += X[lo : lo + m] @ coef`, read in place. The last vector of `out` repeats the last row."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        e = Emitter(context, builder, signature, values)
+        out, coef, fields, lo, m, square, stream = e.args
+        rows, last = RowReader(e, X, fields, square, stream), e.plus(builder.add(lo, m), -1)
+        with cgutils.for_range_slice(builder, INDEX(0), m, INDEX(LANES)) as (t, _):
+            group = [e.plus(builder.add(lo, t), lane) for lane in range(LANES)]
+            group = [builder.select(builder.icmp_signed("<", row, last), row, last) for row in group]
+            sums = e.accumulators(LANES, 1)
+
+            def add(j: Any, limit: Any = None) -> None:
+                rows.fetch_ahead(LANES)
+                centre = rows.centre_at(j)
+                e.accumulate(sums, (rows.read(i, j, centre, limit) for i in group), [e.load(e.at(coef, j))])
+
+            e.chunks(rows.count, (LANES,), lambda j, _: add(j))
+            add(*e.last_vector(rows.count))
+            e.add_to(e.at(out, t), e.totals([builder.load(total) for (total,) in sums]))
+
+    return types.void(out, coef, X, types.int64, types.int64, types.boolean, stream), generate
+
+
+@intrinsic
+def row_sums(typing: Any, out: Any, weights: Any, X: Any, lo: Any, m: Any, square: Any, stream: Any) -> Any:
+    """`out += weights[:m] @ X[lo : lo + m]`, read in place."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        e = Emitter(context, builder, signature, values)
+        out, weights, fields, lo, m, square, stream = e.args
+        rows = RowReader(e, X, fields, square, stream)
+
+        def strip(j: Any, width: int, limit: Any = None) -> None:
+            columns = [e.plus(j, lane) for lane in range(0, width, LANES)]
+            sums, centres = e.accumulators(len(columns), 1), [rows.centre_at(k) for k in columns]
+            limits = [None] * (len(columns) - 1) + [limit]
+            with cgutils.for_range(builder, m) as loop:
+                rows.fetch_ahead(len(columns))
+                i = builder.add(lo, loop.index)
+                vectors = (rows.read(i, *place) for place in zip(columns, centres, limits, strict=True))
+                e.accumulate(sums, vectors, [e.spread(builder.load(e.at(weights, loop.index)))])
+            for column, (total,) in zip(columns, sums, strict=True):
+                e.add_to(e.at(out, column), builder.load(total))
+
+        # The last strip takes all the vectors left, since strips of one would wait on their additions.
+        last, rest = e.last_vector(rows.count)
+        left = builder.urem(last, INDEX(SUM_STRIP * LANES))
+        first = builder.sub(last, left)
+        e.chunks(first, (SUM_STRIP * LANES,), strip)
+        for width in range(0, SUM_STRIP * LANES, LANES):
+            with builder.if_then(builder.icmp_signed("==", left, INDEX(width))):
+                strip(first, width + LANES, rest)
+
+    return types.void(out, weights, X, types.int64, types.int64, types.boolean, stream), generate
 
 
 @intrinsic

@@ -12,7 +12,7 @@ from numba import int64, uint64
 from numba.extending import overload
 
 from fastlogreg.kernels.jit import INLINED, inlined
-from fastlogreg.kernels.simd import LANES, combine, copy_row, dots, prefetch
+from fastlogreg.kernels.simd import LANES, combine, copy_row, dots, prefetch, row_dots, row_sums
 
 
 class Dense(NamedTuple):
@@ -22,6 +22,10 @@ class Dense(NamedTuple):
     n_rows: int
     n_features: int
     centre: np.ndarray  # padded; minus the intercept's column follows the features' centres
+
+
+class InPlace(Dense):
+    """Stored by row, in a pass with one output, which uses each entry too few times to repay a copy."""
 
 
 class Sparse(NamedTuple):
@@ -36,15 +40,16 @@ class Sparse(NamedTuple):
 Storage = Dense | Sparse
 
 
-def by_storage(dense: Callable[..., Any], sparse: Callable[..., Any]) -> Any:
+def by_storage(
+    dense: Callable[..., Any], sparse: Callable[..., Any], in_place: Callable[..., Any] | None = None
+) -> Any:
     """An operation that kernels resolve at compile time, by the type of its first argument."""
 
     def operation(X: Storage, *args: Any) -> Any:
         raise NotImplementedError("only for use in kernels")
 
-    overload(operation, jit_options=INLINED, strict=False)(
-        lambda X, *args: dense if X.instance_class is Dense else sparse
-    )
+    versions = {Dense: dense, Sparse: sparse, InPlace: in_place or dense}
+    overload(operation, jit_options=INLINED, strict=False)(lambda X, *args: versions[X.instance_class])
     return operation
 
 
@@ -109,8 +114,27 @@ def prefetch_outputs(X: Sparse, entry: int, coef: np.ndarray, n_outputs: int) ->
         prefetch(coef, first + k)
 
 
-def load_sparse(X: Sparse, lo: int, m: int, tile: np.ndarray) -> None:
-    """Sparse rows are read in place."""
+def load_nothing(X: Storage, lo: int, m: int, tile: np.ndarray) -> None:
+    """The rows are read in place."""
+
+
+@inlined
+def next_rows(X: InPlace, lo: int, m: int, half: int) -> tuple[int, int]:
+    """As `next_tile`, for each vector read. The margins and the sums each fetch a half."""
+    row_bytes = X.stride * X.values.itemsize
+    start = (lo + m) * row_bytes + half * m * row_bytes // 2
+    pace = -(-X.n_features * X.values.itemsize * LANES // (2 * len(X.centre)))
+    return int64(X.values.ctypes.data) + start, pace
+
+
+def in_place_margins(X: InPlace, lo: int, m: int, tile: np.ndarray, coef: np.ndarray, z: np.ndarray) -> None:
+    row_dots(z[0], coef[0], X, lo, m, False, next_rows(X, lo, m, 0))
+
+
+def in_place_sums(
+    X: InPlace, lo: int, m: int, tile: np.ndarray, z: np.ndarray, out: np.ndarray, square: bool
+) -> None:
+    row_sums(out[0], z[0], X, lo, m, square, next_rows(X, lo, m, 1))
 
 
 def dense_margins(X: Dense, lo: int, m: int, tile: np.ndarray, coef: np.ndarray, z: np.ndarray) -> None:
@@ -205,7 +229,13 @@ def survey_dense(
         largest[0, j], sums[0, j] = sums[0, j] if sums[0, j] > largest[0, j] else largest[0, j], 0.0
     for t in range(m):
         z[0, t] = 0.0
-    add_margins(X, lo, m, tile, scales, z)
+    add_square_margins(X, lo, m, tile, scales, z)
+
+
+def in_place_square_margins(
+    X: InPlace, lo: int, m: int, tile: np.ndarray, coef: np.ndarray, z: np.ndarray
+) -> None:
+    row_dots(z[0], coef[0], X, lo, m, True, next_rows(X, lo, m, 0))
 
 
 def survey_sparse(
@@ -219,7 +249,8 @@ def survey_sparse(
             largest[0, j] = max(largest[0, j], square)
 
 
-load_tile = by_storage(load_dense, load_sparse)
-add_margins = by_storage(dense_margins, sparse_margins)
-add_sums = by_storage(dense_sums, sparse_sums)
+load_tile = by_storage(load_dense, load_nothing, load_nothing)
+add_margins = by_storage(dense_margins, sparse_margins, in_place_margins)
+add_square_margins = by_storage(dense_margins, sparse_margins, in_place_square_margins)
+add_sums = by_storage(dense_sums, sparse_sums, in_place_sums)
 survey_tile = by_storage(survey_dense, survey_sparse)
