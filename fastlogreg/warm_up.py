@@ -12,7 +12,6 @@ from fastlogreg.compat import ConvergenceWarning
 from fastlogreg.estimators.logistic import LogisticRegression
 from fastlogreg.estimators.path import regularization_path
 from fastlogreg.functions import sigmoid
-from fastlogreg.kernels.dual import average_tables
 from fastlogreg.kernels.passes import add_blocks
 from fastlogreg.kernels.threads import compile_launches
 
@@ -50,13 +49,13 @@ def precompile(
     if not all(dtype in (np.float64, np.float32) for dtype in dtypes):
         raise ValueError(f"dtypes must be float64 or float32, but are {[str(dtype) for dtype in dtypes]}.")
     sigmoid(0.0)
-    add_blocks(1, np.zeros((2, 1)), np.zeros(1))  # only large fits reach these two
-    average_tables(1, np.zeros((2, 1)))
+    add_blocks(1, np.zeros((2, 1)), np.zeros(1))  # only large fits reach it
     for dtype, (n_rows, n_features, density) in product(dtypes, DENSE_SHAPES + SPARSE_SHAPES * sparse):
         X = sp.random_array(
             (n_rows, n_features), density=density, format="csr", dtype=dtype, random_state=rng
         )
-        forms = [X.toarray()] if density == 1 else [X, X.tocsc(), X.sign()]  # ones have their own kernels
+        # Each order has kernels of its own, and so has a matrix of ones.
+        forms = [X.toarray("C"), X.toarray("F")] if density == 1 else [X, X.tocsc(), X.sign()]
         for form, n_classes in product(forms, (2, 3) if multinomial else (2,)):
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
                 exercise(form, n_classes, rng)

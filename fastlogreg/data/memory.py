@@ -159,6 +159,16 @@ class MemoryRows(Rows):
         self.meter.entries += self.n_entries
         return self.matrix.predict(coef, np.zeros(len(coef)))
 
+    def log_odds(self, coef: np.ndarray) -> np.ndarray:
+        """`margins` with the offsets."""
+        self.meter.entries += self.n_entries
+        return self.matrix.predict(coef, np.zeros(len(coef)), self.target.offsets)
+
+    def offset_by(self, offsets: np.ndarray) -> Self:
+        """The same rows with these offsets, rows × outputs, in place of their own."""
+        target = self.target._replace(offsets=read_only(np.ascontiguousarray(offsets.T)))
+        return type(self)(self.matrix, target, len(self.class_totals), self.meter)
+
     @property
     def weights(self) -> np.ndarray:
         return self.target.weights if len(self.target.weights) else np.ones(self.matrix.n_rows)
@@ -192,7 +202,9 @@ class MemoryRows(Rows):
         return self.take(rows, 1 / chances, None)
 
     def columns(self, subset: np.ndarray) -> Self:
-        self.meter.entries += self.n_entries if self.order == "F" else self.matrix.n_rows * len(subset)
+        self.meter.entries += (
+            self.n_entries if self.is_sparse and len(subset) else self.matrix.n_rows * len(subset)
+        )
         taken = type(self)(self.matrix.take(None, subset), self.target, len(self.class_totals), self.meter)
         if "reach" in vars(self):
             taken.reach = self.reach[np.append(subset, -1)]

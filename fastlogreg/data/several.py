@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import expit
 
 from fastlogreg.data.memory import MemoryCurvature, MemoryRows
 from fastlogreg.kernels.several import evaluate_several
@@ -25,9 +26,17 @@ class SeveralModels:
         rows, matrix, n_models = self.rows, self.rows.matrix, len(coefs)
         gradients = matrix.new_sums(n_models)
         totals = np.empty((len(gradients), n_models, 2))
-        evaluate_several(
-            *matrix.scratch(n_models), rows.target, matrix.pack(coefs), self.least.state[0], gradients, totals
-        )
+        n_blocks, _, *scratch = matrix.scratch(n_models)  # a lone model is too rare to compile apart
+        packed, least = matrix.pack(coefs), self.least.state[0]
+        evaluate_several(n_blocks, matrix.storage, *scratch, rows.target, packed, least, gradients, totals)
         rows.meter.entries += rows.n_entries
         losses, curvatures = totals.sum(axis=0).T
         return Evaluations(losses, matrix.total(gradients), curvatures)
+
+
+def gradients_of_all(rows: MemoryRows, subset: MemoryRows, coefs: np.ndarray) -> np.ndarray:
+    """For all the columns of `rows`, of models that use only those of `subset`."""
+    offsets = rows.target.offsets if rows.target.offsets.size else 0
+    residuals = (expit(subset.margins(coefs).T + offsets) - rows.target.labels) * rows.weights
+    rows.meter.entries += rows.n_entries
+    return rows.matrix.sums(np.ascontiguousarray(residuals))

@@ -46,10 +46,10 @@ def checked_storage(X: Any) -> Sparse:
 def check_structure(X: Any, n_jobs: int | None) -> tuple[Sparse, bool, bool]:
     """`checked_storage`, without values if all are 1; whether indices are in order, and any value is bad."""
     lines = checked_storage(X)
-    found = np.empty((block_count(lines.starts[-1], n_jobs), 4), np.uint64)
+    found = np.empty((block_count(lines.starts[-1], n_jobs), 3), np.uint64)
     arrays: Any = lines.values, lines.columns, lines.starts
     selection.inspect_sparse(len(found), *map(read_only, arrays), LARGEST_VALUE, found)
-    _, falls, not_one, beyond = found.max(axis=0)
+    falls, not_one, beyond = found.max(axis=0)
     return lines if not_one else lines._replace(values=None), not falls, bool(beyond)
 
 
@@ -177,10 +177,12 @@ class SparseMatrix(Matrix):
         renumber = np.full(self.n_features, -1, np.int32 if len(columns) < 2**31 else np.int64)
         renumber[columns] = np.arange(len(columns))
         n_blocks = block_count(self.n_entries * len(rows) / max(1, self.n_rows), self.n_jobs)
-        counts = np.empty(len(rows), np.uint64)
-        selection.count_kept(n_blocks, self.storage, rows, renumber, counts)
+        counts = np.zeros(len(rows), np.uint64)
+        if len(columns):
+            selection.count_kept(n_blocks, self.storage, rows, renumber, counts)
         out = empty_storage(self.storage, running_total(counts), len(columns))
-        selection.take_sparse(n_blocks, self.storage, rows, renumber, out)
+        if out.starts[-1]:
+            selection.take_sparse(n_blocks, self.storage, rows, renumber, out)
         taken = type(self)(out, self.n_jobs, self.centre[columns])
         taken.cut_from = (self, columns) if all_rows else None
         return taken

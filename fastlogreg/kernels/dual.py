@@ -1,11 +1,13 @@
-"""Dual coordinate descent for sparse rows under an L2 penalty.
+"""Dual coordinate descent over sparse rows.
 
 Each row has dual probabilities, and the coefficients are kept equal to what their residuals imply. A visit
 moves the row's logits `u` towards the root of `u - margin + stiffness * (probability(u) - old probability)`.
-`table` has a line for each column: its coefficients, then the step per unit of residual.
+`table` has a line for each column: the pull on each of its coefficients, then their give. A coefficient is
+its pull, less the L1 penalty, times the give.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numba import uint64
@@ -20,18 +22,28 @@ from fastlogreg.kernels.tiles import Sparse, prefetch_entries, prefetch_outputs,
 # Rows are shuffled in runs this long, so that memory is still read in whole cache lines.
 BUCKET_ROWS = 8
 MAX_NEWTON_STEPS, LONGEST_STEP, SHORT_STEP = 20, 3.0, 0.5
+# Over such a step, three terms of the sigmoid's series err by less than 1e-8 in the logit.
+TINY_STEP = 0.02
 
 
 @inlined
-def prefetch_ahead(X: Sparse, buckets: np.ndarray, position: int, duals: np.ndarray) -> None:
-    far = buckets[min(position + 3, len(buckets) - 1)] * BUCKET_ROWS
-    prefetch(X.starts, far)
-    for offset in range(0, BUCKET_ROWS * 2, 8):
-        prefetch(duals, far * (duals.size // X.n_rows) + offset)
-    near = buckets[min(position + 1, len(buckets) - 1)] * BUCKET_ROWS
-    prefetch_entries(
-        X, X.starts[near], min(X.starts[near] + uint64(128), X.starts[min(near + BUCKET_ROWS, X.n_rows)])
+def prefetch_ahead(X: Sparse, target: Target, buckets: np.ndarray, position: int, duals: np.ndarray) -> int:
+    """What is kept by row, for a later bucket. Returns the distance to the next bucket's entries."""
+    far, last = buckets[min(position + 4, len(buckets) - 1)] * BUCKET_ROWS, len(buckets) - 1
+    for row in range(far, far + BUCKET_ROWS + 1, BUCKET_ROWS // 2):
+        prefetch(X.starts, row)
+        prefetch(target.weights, row)
+        prefetch(duals, row * (duals.size // X.n_rows))
+    return (
+        X.starts[buckets[min(position + 1, last)] * BUCKET_ROWS] - X.starts[buckets[position] * BUCKET_ROWS]
     )
+
+
+@inlined
+def shrunk(pull: float, l1: np.ndarray | None, column: int) -> float:
+    if l1 is None:
+        return pull
+    return pull - min(max(pull, -l1[column]), l1[column])
 
 
 @parallel
@@ -42,33 +54,38 @@ def binary_epoch(
     target: Target,
     order: np.ndarray,
     first_visit: bool,
+    l1: np.ndarray | None,
     tables: np.ndarray,
     duals: np.ndarray,
     totals: np.ndarray,
 ) -> None:
-    """`duals` holds each row's logit and probability. `totals` gets the gap met, and the curvature."""
+    """`duals` holds each row's logit and probability.
+
+    `totals` gets the gap met, the curvature, and the rows' stiffness weighted by it. Each block has a copy of
+    the table, and pulls on it for all the blocks.
+    """
     lo, hi = block_range(block, n_blocks, len(order))
     lines, final_entry = tables[block], uint64(len(X.columns) - 1)
     table, buckets, last = lines.flat, order[lo:hi], 2 * X.n_features
-    gap = curvature = 0.0
+    gap = curvature = strain = 0.0
     for position in range(len(buckets)):
-        prefetch_ahead(X, buckets, position, duals)
+        skip = prefetch_ahead(X, target, buckets, position, duals)
         first = buckets[position] * BUCKET_ROWS
         for i in range(first, min(first + BUCKET_ROWS, X.n_rows)):
+            prefetch_entries(X, X.starts[i] + skip, X.starts[i + 1] + skip)
             weight = target.weights[i] if len(target.weights) else 1.0
             if not weight:
                 continue
-            margin, norm = (
-                table[last] + (target.offsets[0, i] if target.offsets.size else 0.0),
-                table[last + 1],
-            )
+            norm = table[last + 1]
+            margin = table[last] * norm + (target.offsets[0, i] if target.offsets.size else 0.0)
             for entry in range(X.starts[i], X.starts[i + 1]):
                 prefetch(lines, uint64(2) * X.columns[min(entry + uint64(32), final_entry)])
                 j, value = uint64(2) * X.columns[entry], value_at(X.values, entry)
-                margin += value * table[j]
-                norm += value * value * table[j + uint64(1)]
+                given = value * table[j + uint64(1)]
+                margin += given * shrunk(table[j], l1, X.columns[entry])
+                norm += given * value
             u, old = duals[i, 0, 0], duals[i, 1, 0]
-            probability, stiffness = old, weight * norm
+            probability, stiffness = old, n_blocks * weight * norm
             if first_visit:
                 u, old, probability = margin, target.labels[i], 1 / (1 + math.exp(-margin))
             gap += weight * probability * (1 - probability) * (u - margin) ** 2 / 2
@@ -78,17 +95,21 @@ def binary_epoch(
                 )
                 limit = LONGEST_STEP / (1 + attempt / 4)  # shrinking, so that it cannot cycle
                 u -= min(max(step, -limit), limit)
+                if abs(step) < TINY_STEP:
+                    slope = probability * (1 - probability)
+                    probability -= slope * step * (1 - step * (0.5 - probability - step * (1 / 6 - slope)))
+                    break
                 probability = 1 / (1 + math.exp(-u))
                 if abs(step) < SHORT_STEP:
                     break
             duals[i, 0, 0], duals[i, 1, 0] = u, probability
             curvature += weight * probability * (1 - probability)
-            change = weight * (old - probability)
-            table[last] += change * table[last + 1]
+            strain += weight * stiffness * (probability * (1 - probability)) ** 2
+            change = n_blocks * weight * (old - probability)
+            table[last] += change
             for entry in range(X.starts[i], X.starts[i + 1]):
-                j = uint64(2) * X.columns[entry]
-                table[j] += change * value_at(X.values, entry) * table[j + uint64(1)]
-    totals[block, 0], totals[block, 1] = gap, curvature
+                table[uint64(2) * X.columns[entry]] += change * value_at(X.values, entry)
+    totals[block, 0], totals[block, 1], totals[block, 2] = gap, curvature, strain
 
 
 @inlined
@@ -132,6 +153,7 @@ def softmax_epoch(
     target: Target,
     order: np.ndarray,
     first_visit: bool,
+    l1: np.ndarray | None,
     tables: np.ndarray,
     duals: np.ndarray,
     totals: np.ndarray,
@@ -140,11 +162,12 @@ def softmax_epoch(
     lo, hi = block_range(block, n_blocks, len(order))
     table, buckets, n_classes = tables[block], order[lo:hi], duals.shape[2]
     intercept, margins, old, step = table[-4], table[-3], table[-2], table[-1]
-    gap = curvature = 0.0
+    gap = curvature = strain = 0.0
     for position in range(len(buckets)):
-        prefetch_ahead(X, buckets, position, duals)
+        skip = prefetch_ahead(X, target, buckets, position, duals)
         first = buckets[position] * BUCKET_ROWS
         for i in range(first, min(first + BUCKET_ROWS, X.n_rows)):
+            prefetch_entries(X, X.starts[i] + skip, X.starts[i + 1] + skip)
             weight = target.weights[i] if len(target.weights) else 1.0
             if not weight:
                 continue
@@ -156,44 +179,104 @@ def softmax_epoch(
                 X.starts[i + 1],
             )
             for k in range(n_classes):
-                margins[k] = intercept[k] + (target.offsets[k, i] if target.offsets.size else 0.0)
+                margins[k] = intercept[k] * norm + (target.offsets[k, i] if target.offsets.size else 0.0)
             for entry in range(start, stop):
                 prefetch_outputs(X, entry, table, n_classes + 1)
                 line, value = table[X.columns[entry]], value_at(X.values, entry)
+                given = value * line[n_classes]
                 for k in range(n_classes):
-                    margins[k] += value * line[k]
-                norm += value * value * line[n_classes]
+                    margins[k] += given * shrunk(line[k], l1, X.columns[entry])
+                norm += given * value
             for k in range(n_classes):
                 old[k], u[k] = (k == target.labels[i], margins[k]) if first_visit else (p[k], u[k])
             if first_visit:
                 softmax_into(u, p)
-            mean = square = 0.0
+            mean = square = spread = 0.0
             for k in range(n_classes):
                 mean += p[k] * (u[k] - margins[k])
                 square += p[k] * (u[k] - margins[k]) ** 2
-                curvature += weight * p[k] * (1 - p[k]) / 2
+                spread = max(spread, p[k] * (1 - p[k]))
+            curvature += weight * spread
+            strain += n_blocks * norm * (weight * spread) ** 2
             gap += weight * (square - mean**2) / 2
-            settle_logits(margins, old, weight * norm, u, p, step)
+            settle_logits(margins, old, n_blocks * weight * norm, u, p, step)
             for k in range(n_classes):
-                step[k] = weight * (old[k] - p[k])
-                intercept[k] += step[k] * intercept[n_classes]
+                step[k] = n_blocks * weight * (old[k] - p[k])
+                intercept[k] += step[k]
             for entry in range(start, stop):
-                line = table[X.columns[entry]]
-                value = value_at(X.values, entry) * line[n_classes]
+                line, value = table[X.columns[entry]], value_at(X.values, entry)
                 for k in range(n_classes):
                     line[k] += value * step[k]
-    totals[block, 0], totals[block, 1] = gap, curvature
+    totals[block, 0], totals[block, 1], totals[block, 2] = gap, curvature, strain
+
+
+class Anchors(NamedTuple):
+    """Each column's coefficients are tied to `places` by a penalty of `strength`, on top of `l2`."""
+
+    coef: np.ndarray  # columns × outputs, as the last epoch left them
+    places: np.ndarray
+    l2: np.ndarray
+    strength: np.ndarray
+    least: np.ndarray  # of `strength + l2`
+    shape: np.ndarray  # which, beyond that, is a multiple of this
 
 
 @parallel
-def average_tables(block: int, n_blocks: int, tables: np.ndarray) -> None:
-    start, stop = block_range(block, n_blocks, tables.shape[1])
-    first = tables[0, start:stop]
-    for copy in range(1, len(tables)):
-        other = tables[copy, start:stop]
-        for j in range(len(first)):
-            first[j] += (other[j] - first[j]) / (copy + 1)
-    for copy in range(1, len(tables)):
-        other = tables[copy, start:stop]
-        for j in range(len(first)):
-            other[j] = first[j]
+def move_anchors(
+    block: int,
+    n_blocks: int,
+    anchors: Anchors,
+    l1: np.ndarray | None,
+    multiple: float,
+    momentum: float,
+    tables: np.ndarray,
+    totals: np.ndarray,
+) -> None:
+    """Average the tables, and tie the coefficients to where they are, or ahead. The loss's slopes stay.
+
+    `totals` gets the move's energy in the anchors and in the ridge, their pull against it, and the ridge.
+    """
+    start, stop = block_range(block, n_blocks, len(anchors.l2))
+    n_outputs, sums = anchors.coef.shape[1], totals[block]
+    anchor_energy = ridge_energy = reversal = ridge = 0.0
+    for j in range(uint64(start), uint64(stop)):
+        before, l2, give = anchors.strength[j], anchors.l2[j], tables[0, j, n_outputs]
+        whole = max(l2, anchors.least[j], multiple * anchors.shape[j])
+        if whole == l2 and not before and len(tables) == 1:  # as most are under L2, with no anchor
+            for k in range(n_outputs):
+                anchors.coef[j, k] = value = shrunk(tables[0, j, k], l1, j) * give
+                ridge += l2 * value * value / 2
+            continue
+        for k in range(n_outputs):
+            pull = 0.0
+            for copy in range(len(tables)):
+                pull += tables[copy, j, k]
+            pull /= len(tables)
+            value = shrunk(pull, l1, j) * give
+            move, place = value - anchors.coef[j, k], anchors.places[j, k]
+            anchor_energy += before * move * move / 2
+            ridge_energy += l2 * move * move / 2
+            ridge += l2 * value * value / 2
+            reversal += before * (place - value) * move
+            anchors.coef[j, k], anchors.places[j, k] = value, value + momentum * move
+            for copy in range(len(tables)):
+                tables[copy, j, k] = pull - before * place + (whole - l2) * anchors.places[j, k]
+        anchors.strength[j] = whole - l2
+        for copy in range(len(tables)):
+            tables[copy, j, n_outputs] = 1 / whole if whole else 0.0
+    sums[0], sums[1], sums[2], sums[3] = anchor_energy, ridge_energy, reversal, ridge
+
+
+@parallel
+def weigh_columns(block: int, n_blocks: int, X: Sparse, curvature: np.ndarray, sums: np.ndarray) -> None:
+    """For each column, the curvature of the rows that have it, and the Hessian's diagonal."""
+    start, stop = block_range(block, n_blocks, X.n_rows)
+    pairs = sums[block].flat
+    for i in range(start, stop):
+        row_curvature = curvature[i]
+        if not row_curvature:
+            continue
+        for entry in range(X.starts[i], X.starts[i + 1]):
+            j = uint64(2) * X.columns[entry]
+            pairs[j] += row_curvature
+            pairs[j + uint64(1)] += row_curvature * value_at(X.values, entry) ** 2

@@ -9,14 +9,13 @@ from numba import uint64
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from fastlogreg.kernels.jit import inlined, kernel
-from fastlogreg.kernels.selection import lottery_number
+from fastlogreg.kernels.selection import MASK_BITS, lottery_number
 from fastlogreg.kernels.simd import combine, copy_row, prefetch
 from fastlogreg.kernels.threads import block_range, parallel
 from fastlogreg.kernels.tiles import Dense, Sparse, Storage, by_storage, value_at
 
 # The most rows gathered for each matrix product: enough to amortise reading and writing the sum.
 BATCH_ROWS = 104
-MASK_ROWS = 64
 
 
 def add_dense_products(
@@ -89,9 +88,9 @@ def outer_products(
         first, second, total = state[pairs[pair, 0]], state[pairs[pair, 1]], out[pair, part]
         start, stop = block_range(part, n_ranges, X.n_rows)
         held = 0
-        for lo in range(start, stop, MASK_ROWS):
+        for lo in range(start, stop, MASK_BITS):
             drawn = uint64(0)  # a mask of bits, since that loop vectorises
-            for t in range(uint64(min(MASK_ROWS, stop - lo))):
+            for t in range(uint64(min(MASK_BITS, stop - lo))):
                 i = uint64(lo) + t
                 score = term_weight(first, second, weights, binary, i) * leverage[i]
                 drawn |= uint64(score > threshold * lottery_number(i, pair)) << t
@@ -101,7 +100,7 @@ def outer_products(
                 least = threshold / leverage[i] if reweight else 0.0
                 rows[held], picked[held] = i, max(term_weight(first, second, weights, binary, i), least)
                 held += 1
-            if held > BATCH_ROWS - MASK_ROWS or lo + MASK_ROWS >= stop:
+            if held > BATCH_ROWS - MASK_BITS or lo + MASK_BITS >= stop:
                 add_products(X, rows[:held], picked, batch, total)
                 held = 0
 

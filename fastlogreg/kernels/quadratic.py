@@ -41,7 +41,7 @@ def sweep_coordinates(
 
 
 @inlined
-def solve_factored(factor: np.ndarray, pinned: np.ndarray, vector: np.ndarray) -> None:
+def solve_pinned(factor: np.ndarray, pinned: np.ndarray, vector: np.ndarray) -> None:
     """`vector = inv(factor.T @ factor) @ vector` for an upper triangular factor, less its pinned rows."""
     for j in range(len(vector)):
         vector[j] = head = 0.0 if pinned[j] else vector[j] / factor[j, j]
@@ -82,7 +82,7 @@ def descend_face(
     while True:
         for j in range(len(x)):
             step[j] = -slope[j]
-        solve_factored(factor, pinned, step)
+        solve_pinned(factor, pinned, step)
         length, blocker = 1.0, -1
         for j in range(len(x)):
             room = (upper[j] if step[j] > 0 else lower[j]) - x[j]

@@ -2,6 +2,7 @@
 
 import numpy as np
 from numba import int32, uint32, uint64
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from fastlogreg.kernels.jit import inlined
 from fastlogreg.kernels.link import Target
@@ -11,6 +12,7 @@ from fastlogreg.kernels.tiles import Dense, Sparse
 
 # 2³² over the golden ratio, and over √2: multiples of these fill [0, 1) evenly, and have no short period.
 ROW_STEP, DRAW_STEP = 2654435769, 3037000499
+MASK_BITS = 64
 
 
 @inlined
@@ -74,13 +76,17 @@ def take_sparse(
 ) -> None:
     start, stop = block_range(block, n_blocks, len(rows))
     for a in range(start, stop):
-        entry, place, end = uint64(X.starts[rows[a]]), uint64(out.starts[a]), uint64(out.starts[a + 1])
-        while place < end:  # writes every entry and advances on the kept ones: no branch to mispredict
-            column = renumber[X.columns[entry]]
-            out.columns[place] = column
-            copy_value(X.values, entry, out.values, place)
-            place += uint64(column >= 0)
-            entry += uint64(1)
+        place, end = uint64(out.starts[a]), uint64(X.starts[rows[a] + 1])
+        for first in range(uint64(X.starts[rows[a]]), end, uint64(MASK_BITS)):
+            kept = uint64(0)  # a mask, so that no look-up waits for the one before it
+            for bit in range(min(uint64(MASK_BITS), end - first)):
+                kept |= uint64(renumber[X.columns[first + bit]] >= 0) << bit
+            while kept:
+                entry = first + trailing_zeros(kept)
+                kept &= kept - uint64(1)
+                out.columns[place] = renumber[X.columns[entry]]
+                copy_value(X.values, entry, out.values, place)
+                place += uint64(1)
 
 
 @parallel
@@ -93,12 +99,11 @@ def inspect_sparse(
     limit: float,
     found: np.ndarray,
 ) -> None:
-    """Find the largest column; count entries out of order, values other than 1, and values past `limit`."""
+    """Count entries out of order, values other than 1, and values past `limit`."""
     lo, hi = block_range(block, n_blocks, len(starts) - 1)
     indices, entries = columns[starts[lo] : starts[hi]], values[starts[lo] : starts[hi]]
-    largest, falls, not_one, beyond = uint64(0), 0, 0, 0
+    falls = not_one = beyond = 0
     for entry in range(len(indices)):
-        largest = max(largest, indices[entry])
         not_one += entries[entry] != 1
         beyond += not abs(entries[entry]) <= limit
     for entry in range(len(indices) - 1):
@@ -106,7 +111,7 @@ def inspect_sparse(
     for i in range(lo + 1, hi):  # a fall from one row to the next is in order
         if starts[lo] < starts[i] < starts[i + 1]:
             falls -= columns[starts[i]] <= columns[starts[i] - uint64(1)]
-    found[block, 0], found[block, 1], found[block, 2], found[block, 3] = largest, falls, not_one, beyond
+    found[block, 0], found[block, 1], found[block, 2] = falls, not_one, beyond
 
 
 @parallel

@@ -6,7 +6,7 @@ from fastlogreg.kernels.hessian import add_products
 from fastlogreg.kernels.jit import inlined, kernel
 from fastlogreg.kernels.link import Target
 from fastlogreg.kernels.passes import clear, evaluate
-from fastlogreg.kernels.quadratic import solve_factored
+from fastlogreg.kernels.quadratic import solve_pinned
 from fastlogreg.kernels.tiles import Dense
 
 evaluate_block = evaluate.serial
@@ -68,7 +68,7 @@ def newton_steps(
         factorise(matrix, ridge, spare[0], pinned)
         for j in range(len(ridge)):
             step[j] = gradient[j]
-        solve_factored(matrix, pinned, step)
+        solve_pinned(matrix, pinned, step)
         decrement = 0.0
         for j in range(len(ridge)):
             decrement += step[j] * gradient[j]

@@ -7,21 +7,16 @@ import numpy as np
 from fastlogreg.data.memory import MemoryRows
 from fastlogreg.data.rows import HESSIAN_LIMIT, Rows
 from fastlogreg.solvers.cg_steps import ConjugateSteps
-from fastlogreg.solvers.dual import dual_start
+from fastlogreg.solvers.dual_fit import dual_fit
 from fastlogreg.solvers.epochs import Schedule
 from fastlogreg.solvers.hessian_steps import HessianSteps, hessian_passes
 from fastlogreg.solvers.newton import Stepper, minimise, null_model
 from fastlogreg.solvers.penalty import Penalty
+from fastlogreg.solvers.quasi_newton import QuasiNewtonSteps
 from fastlogreg.solvers.row_space import row_space_start
 from fastlogreg.solvers.sgd import StochasticSteps
 from fastlogreg.solvers.small import small_fit
-from fastlogreg.solvers.stopping import (
-    ROUND_OFF,
-    Progress,
-    Result,
-    Status,
-    Stop,
-)
+from fastlogreg.solvers.stopping import ROUND_OFF, Progress, Result, Status, Stop
 from fastlogreg.solvers.working_set import solve_on_working_sets, widened
 
 # Problems whose exact Hessian costs less than this are solved to round-off.
@@ -39,8 +34,10 @@ SAMPLE_ITERATIONS = 25
 WORKING_SET_FEATURES = 200
 # A column visits rows at random, which is quick while they fit in the cache. Gradient steps stream them.
 SWEPT_ROWS = 100_000
-# The dual method gains little from threads, so with more than this, Newton's method is quicker.
-DUAL_THREADS = 8
+# A working set's rough rounds need only a few sweeps, which cost less than a Hessian of more coefficients.
+ROUGH_HESSIAN = 100
+# Quasi-Newton steps that have not arrived by now are better left to Newton's method.
+QUASI_NEWTON_STEPS = 40
 
 
 def solve(
@@ -66,7 +63,7 @@ def solve(
             return widened(result, used, null_model(rows, penalty))
     if isinstance(solver, str) and suits_working_set(rows, penalty):
         return solve_on_working_sets(rows, penalty, start, stop, progress, solve_subset)
-    return descend(rows, penalty, start, stop, progress, solver)
+    return replace(descend(rows, penalty, start, stop, progress, solver), proof=None)
 
 
 def descend(
@@ -83,17 +80,27 @@ def descend(
         if solved:
             return Result(start, Status.CONVERGED, "newton")
         stop = replace(stop, max_iter=stop.max_iter + n_before - len(progress.entries))
-    with_hessian = suits_hessian(rows, penalty)
+    by_columns = suits_column_sweeps(rows, penalty, solver)
+    few_sweeps = by_columns and not (stop.proven or rows.is_sparse) and rows.n_coefficients > ROUGH_HESSIAN
+    with_hessian = suits_hessian(rows, penalty) and not few_sweeps
     if stop.proven and rows.n_coefficients <= HESSIAN_LIMIT:
         if with_hessian and rows.n_terms * rows.costs[1] <= TEXTBOOK_COST and isinstance(solver, str):
             stop = replace(stop, relative_gap=ROUND_OFF)
         elif penalty.is_smooth:
             stop = stop.within_standard_errors(rows)
+    if not with_hessian and stop.max_iter > 1 and suits_dual(rows, penalty, solver):
+        assert isinstance(rows, MemoryRows)
+        result = dual_fit(rows, penalty, start, stop)
+        if result.proof:
+            progress.record(result.proof.objective)
+        if result.status is Status.CONVERGED:
+            return result
+        start = result.coef
     stepper: Stepper
     if with_hessian:
         stepper = HessianSteps(rows, penalty, solver == "cd", stop.proven)
     else:
-        stepper = ConjugateSteps(rows, penalty, suits_column_sweeps(rows, penalty, solver), stop.proven)
+        stepper = ConjugateSteps(rows, penalty, by_columns, stop.proven)
     if isinstance(solver, Schedule):
         stepper = StochasticSteps(rows, penalty, solver, stop.max_iter, stepper, with_hessian)
     elif start is None and stop.max_iter > 1:
@@ -111,14 +118,11 @@ def suits_hessian(rows: Rows, penalty: Penalty) -> bool:
     size = rows.n_coefficients
     if size > HESSIAN_LIMIT:
         return False
-    few, passes = (
-        (FEW_COEFFICIENTS, HESSIAN_PASSES)
-        if penalty.is_smooth
-        else (NONSMOOTH_FEW_COEFFICIENTS, NONSMOOTH_HESSIAN_PASSES)
-    )
+    few = FEW_COEFFICIENTS if penalty.is_smooth else NONSMOOTH_FEW_COEFFICIENTS
     if size <= few or not rows.in_memory or 2 * len(penalty.free_features) > rows.n_features:
         return True
-    return hessian_passes(rows) <= passes
+    has_quick_rival = penalty.is_smooth or suits_dual(rows, penalty, "auto")
+    return hessian_passes(rows) <= (HESSIAN_PASSES if has_quick_rival else NONSMOOTH_HESSIAN_PASSES)
 
 
 def suits_working_set(rows: Rows, penalty: Penalty) -> bool:
@@ -126,6 +130,12 @@ def suits_working_set(rows: Rows, penalty: Penalty) -> bool:
         return False
     # Of tall, dense data it would be a copy; and with a Hessian it would only add passes.
     return not (rows.is_tall and (not rows.is_sparse or suits_hessian(rows, penalty)))
+
+
+def suits_dual(rows: Rows, penalty: Penalty, solver: str | Schedule) -> bool:
+    if not (isinstance(rows, MemoryRows) and rows.is_sparse and solver in ("auto", "cd")):
+        return False
+    return not penalty.is_bounded and 2 * len(penalty.free_features) < rows.n_features
 
 
 def suits_column_sweeps(rows: Rows, penalty: Penalty, solver: str | Schedule) -> bool:
@@ -140,9 +150,6 @@ def first_guess(
     if not isinstance(rows, MemoryRows) or not penalty.is_smooth or with_hessian:
         return sample_fit(rows, penalty, solver)
     n_rows, n_free = rows.matrix.n_rows, len(penalty.free_features)
-    few_threads = rows.matrix.block_count(rows.n_outputs) <= DUAL_THREADS
-    if rows.is_sparse and solver != "newton" and 2 * n_free < rows.n_features and few_threads:
-        return dual_start(rows, penalty, stop.relative_gap)
     if not rows.is_sparse and 2 * n_rows < rows.n_features and n_rows <= HESSIAN_LIMIT and not n_free:
 
         def solve_reduced(reduced: Rows, ridge: Penalty) -> np.ndarray:
@@ -150,7 +157,11 @@ def first_guess(
             return descend(reduced, ridge, None, closer, Progress(reduced), "newton").coef
 
         return row_space_start(rows, penalty, solve_reduced)
-    return sample_fit(rows, penalty, solver)
+    start = sample_fit(rows, penalty, solver)
+    if rows.is_sparse or not rows.is_tall or rows.n_outputs > 1:
+        return start
+    nearly = replace(stop, max_iter=QUASI_NEWTON_STEPS, proven=False)
+    return minimise(rows, penalty, start, nearly, Progress(rows), QuasiNewtonSteps(rows, penalty)).coef
 
 
 def sample_fit(rows: Rows, penalty: Penalty, solver: str) -> np.ndarray | None:

@@ -23,23 +23,36 @@ def loss_gap(model: Model, step: np.ndarray) -> float:
     return float(np.exp(3 * largest_move) / 4 * largest_move**2 * curvature)
 
 
-def penalty_gap(penalty: Penalty, x: np.ndarray, slope: np.ndarray, objective: float) -> float:
-    """The penalised coefficients' part of the gap at `x`, where the dual point gives the loss this slope."""
+def limited_slopes(penalty: Penalty, slope: np.ndarray) -> np.ndarray:
+    """Those that a feasible dual point keeps within the L1 penalty: without L2, or a bound in the way."""
+    return (penalty.l2 == 0) & np.isinf(np.where(slope < 0, penalty.upper, penalty.lower))
+
+
+def feasible_scale(penalty: Penalty, slope: np.ndarray) -> float:
+    """The largest share of a dual point with this slope that is feasible."""
+    if penalty.is_smooth:
+        return 1.0
+    limited = limited_slopes(penalty, slope) & (penalty.l1 > 0)
+    return 1 / max(1, np.divide(np.abs(slope), penalty.l1, out=np.zeros_like(slope), where=limited).max())
+
+
+def feasible_gap(penalty: Penalty, x: np.ndarray, slope: np.ndarray) -> float:
+    """The penalised coefficients' part of the gap at `x`, where a feasible dual point has this slope."""
     if penalty.is_smooth:
         residual = penalty.l2 * x
         residual += slope
         return float(np.einsum("kj,kj->j", residual, residual) @ penalty.inverse_l2) / 2
-
-    # With L1 alone and no bound in the way, a slope beyond l1 is infeasible: scale the dual point down.
-    far_bound = np.where(slope < 0, penalty.upper, penalty.lower)
-    limited = (penalty.l2 == 0) & np.isinf(far_bound)
-    excess = np.divide(np.abs(slope), penalty.l1, out=np.zeros_like(slope), where=limited & (penalty.l1 > 0))
-    scale = 1 / max(1, excess.max())
-    slope = slope * scale
+    far_bound, limited = np.where(slope < 0, penalty.upper, penalty.lower), limited_slopes(penalty, slope)
     pull = np.maximum(np.abs(slope) - penalty.l1, 0) * -np.sign(slope)
     best = np.where(penalty.l2 > 0, pull * penalty.inverse_l2, np.where(limited | (pull == 0), 0, far_bound))
     best = np.where(limited & (penalty.l1 == 0), x, np.clip(best, penalty.lower, penalty.upper))
-    return inner(slope, x - best) + penalty.change(best, x - best) + (1 - scale) * objective
+    return inner(slope, x - best) + penalty.change(best, x - best)
+
+
+def penalty_gap(penalty: Penalty, x: np.ndarray, slope: np.ndarray, objective: float) -> float:
+    """`feasible_gap` after scaling the dual point, plus a bound on what that adds to the loss's part."""
+    scale = feasible_scale(penalty, slope)
+    return feasible_gap(penalty, x, slope if scale == 1 else scale * slope) + (1 - scale) * objective
 
 
 def prove(model: Model, penalty: Penalty) -> Proposal:

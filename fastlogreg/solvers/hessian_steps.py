@@ -5,13 +5,16 @@ it. The gap is proven with the exact Hessian, or with a sample that is not rewei
 Rows not in memory bring the exact Hessian in each pass. For the last, the one before may serve as a bound.
 """
 
+from functools import partial
+
 import numpy as np
 from scipy.linalg import blas
 
 from fastlogreg.data.rows import Rows
-from fastlogreg.solvers.newton import Point, Proposal, Stepper, is_safe
+from fastlogreg.solvers.newton import Point, Proposal, Stepper, is_safe, move_bound
 from fastlogreg.solvers.penalty import Penalty
-from fastlogreg.solvers.quadratic import best_step, with_ridge
+from fastlogreg.solvers.quadratic import best_step, cholesky, solve_factored, with_ridge
+from fastlogreg.solvers.quasi_newton import Corrections, corrected_step
 from fastlogreg.solvers.stopping import SAFE_MOVE
 
 # A sample errs by about √(coefficients / terms), so this many give a step that is right to a fifth.
@@ -21,6 +24,8 @@ PASS_SHARE = 0.3
 # Of deciding whether to draw one term, in the units of `Rows.costs`.
 LOT_COST = 20
 NEGLIGIBLE_COST = 3e7
+# Of the Python around a Hessian product.
+PASS_OVERHEAD = 2e6
 # The Hessian is drawn afresh when a step leaves more than this share of the gap, or than a fresh one would.
 POOR_PROGRESS = 0.01
 # A lower bound is drawn this much larger than should just prove the gap.
@@ -37,12 +42,9 @@ def fixed_cost(rows: Rows) -> float:
 def hessian_passes(rows: Rows) -> float:
     """What it costs to draw and factor a Hessian, in passes."""
     size, (pass_cost, term_cost) = rows.n_coefficients, rows.costs
-    return (fixed_cost(rows) + min(rows.n_terms, TERMS_PER_COEFFICIENT * size) * term_cost) / pass_cost
-
-
-def move_bound(rows: Rows, step: np.ndarray) -> float:
-    """No row's log-odds change by more."""
-    return float((step.max(axis=0, initial=0) - step.min(axis=0, initial=0)) @ rows.reach)
+    return (fixed_cost(rows) + min(rows.n_terms, TERMS_PER_COEFFICIENT * size) * term_cost) / (
+        pass_cost + PASS_OVERHEAD
+    )
 
 
 class HessianSteps(Stepper):
@@ -61,6 +63,7 @@ class HessianSteps(Stepper):
             self.n_terms = np.inf
         self.bound_margin, self.sampling_floor = BOUND_MARGIN, rows.n_coefficients * rows.mean_weight
         self.matrix, self.last_objective = np.empty((0, 0)), np.inf
+        self.corrections: Corrections = []
         self.last: tuple[np.ndarray, np.ndarray, float] | None = None  # coefficients, slope and estimated gap
 
     def propose(self, point: Point, allowed_gap: float) -> Proposal:
@@ -74,12 +77,12 @@ class HessianSteps(Stepper):
             (point.coef - self.last[0]).ravel(), (slope - self.last[1]).ravel()
         )
         if self.last and not stale:
-            step, gap = self.step(self.matrix, slope, point)
+            step, gap = self.updated_step(slope, point)
             poor = max(POOR_PROGRESS, min(0.1, 5 * self.rows.n_coefficients / self.n_terms))
             stale = gap > max(poor * self.last[2], allowed_gap * self.n_terms / self.rows.n_terms)
         if stale:
-            self.matrix = self.draw(point, self.n_terms)
-            step, gap = self.step(self.matrix, slope, point)
+            self.start_from(self.draw(point, self.n_terms))
+            step, gap = self.updated_step(slope, point)
         if stale and self.last and self.last[2] / 8 < gap:
             # Slow progress shows a poor sample if the optimum is near, or if the last step gained little.
             gained = self.last_objective - point.objective
@@ -113,8 +116,8 @@ class HessianSteps(Stepper):
             return None
         self.bound_margin *= 8  # in case this one fails
         if n_terms > self.rows.n_terms / 2:
-            self.matrix = self.draw(point, np.inf)
-            return Proposal(*self.step(self.matrix, slope, point), exact=True)
+            self.start_from(self.draw(point, np.inf))
+            return Proposal(*self.updated_step(slope, point), exact=True)
         return Proposal(step, self.gap_from(self.draw(point, n_terms, lower_bound=True), slope, point))
 
     def gap_from(self, lower_bound: np.ndarray, slope: np.ndarray, point: Point) -> float:
@@ -134,12 +137,24 @@ class HessianSteps(Stepper):
         step, decrease = best_step(matrix, slope, point.coef, self.penalty, self.by_coordinates)
         return step, 2 * decrease
 
+    def start_from(self, matrix: np.ndarray) -> None:
+        self.matrix, self.corrections = matrix, []
+        self.factor = np.empty((0, 0)) if self.by_coordinates else cholesky(matrix)
+
+    def updated_step(self, slope: np.ndarray, point: Point) -> tuple[np.ndarray, float]:
+        """`step` for the matrix as updated, without factoring it again."""
+        if self.by_coordinates:
+            return self.step(self.matrix, slope, point)
+        step = corrected_step(slope.ravel(), partial(solve_factored, self.factor), self.corrections)
+        return step.reshape(slope.shape), -float(step @ slope.ravel())
+
     def update(self, step: np.ndarray, change: np.ndarray) -> bool:
         """BFGS: make the matrix agree with the last change of slope. Fails if they disagree badly."""
         expected = self.matrix @ step
         found_curvature, expected_curvature = step @ change, step @ expected
         if not 0 < expected_curvature / 4 < found_curvature < 4 * expected_curvature:
             return False
+        self.corrections.append((step, change))
         blas.dger(1 / found_curvature, change, change, a=self.matrix.T, overwrite_a=True)
         blas.dger(-1 / expected_curvature, expected, expected, a=self.matrix.T, overwrite_a=True)
         return bool((self.matrix.diagonal() > 0).all())

@@ -136,12 +136,14 @@ def minimise(
     return Result(point.coef, Status.OUT_OF_ITERATIONS, stepper.method)
 
 
+def move_bound(rows: Rows, step: np.ndarray) -> float:
+    """No row's log-odds change by more."""
+    return float((np.abs(step[0]) if len(step) == 1 else np.ptp(step, axis=0)) @ rows.reach)
+
+
 def is_safe(rows: Rows, point: Point, step: np.ndarray) -> bool:
     """One huge cell can supply all of a column's curvature, and hide a large gap behind a small decrement."""
-    spread = np.abs(step[0]) if len(step) == 1 else np.ptp(step, axis=0)
-    if spread @ rows.reach <= SAFE_MOVE:
-        return True
-    return not spread.any() or point.at.curvature.largest_move(step) <= SAFE_MOVE
+    return move_bound(rows, step) <= SAFE_MOVE or point.at.curvature.largest_move(step) <= SAFE_MOVE
 
 
 def is_swamped(rows: Rows, penalty: Penalty, point: Point) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastlogreg.data.memory import MemoryRows
 from fastlogreg.data.rows import Rows
-from fastlogreg.data.several import SeveralModels
+from fastlogreg.data.several import gradients_of_all
 from fastlogreg.solvers.choice import solve
 from fastlogreg.solvers.epochs import Schedule
 from fastlogreg.solvers.grid import at_C
@@ -115,11 +115,12 @@ class Path:
             likely[0] = True  # a matrix needs a column
             subset = np.flatnonzero(likely)
             kept = np.append(subset, -1)
-            narrow = Path(rows.columns(subset), unit.columns(subset), self.stop, self.solver)
+            narrow_rows = rows.columns(subset)
+            narrow = Path(narrow_rows, unit.columns(subset), self.stop, self.solver)
             stages = list(narrow.one_by_one(stretch, [(C, coef[:, kept]) for C, coef in recent]))
             coefs = np.zeros((len(stages), rows.n_features + 1))
             coefs[:, kept] = [stage.result.coef[0] for stage in stages]
-            found = open_slopes(unit, SeveralModels(rows).evaluate(coefs).gradients)
+            found = open_slopes(unit, gradients_of_all(rows, narrow_rows, coefs[:, kept]))
             entering = (found > unit.l1[:-1] / stretch[:, None]) & ~likely
             missed = entering.any(axis=0)
             for C, stage, coef, pull_there, wrong in zip(

@@ -41,6 +41,10 @@ class Penalty:
         return bool(self.smooth_columns.all())
 
     @cached_property
+    def is_bounded(self) -> bool:
+        return bool(self.lower.max() > -np.inf or self.upper.min() < np.inf)
+
+    @cached_property
     def free_features(self) -> np.ndarray:
         """The features whose coefficients nothing keeps finite."""
         unpenalised = np.flatnonzero(self.l1[:-1] + self.l2[:-1] == 0)

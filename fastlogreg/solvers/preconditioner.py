@@ -12,7 +12,8 @@ from fastlogreg.solvers.quadratic import LEAST_CURVATURE, cholesky, solve_factor
 
 # The blocks may cost this many passes to build, and as many to factor.
 BLOCK_PASSES = 10
-TERMS_PER_COLUMN = 6
+# A block is drawn from this many terms for each column, or the least; sparse terms are cheaper and say less.
+TERMS_PER_COLUMN, LEAST_TERMS, SPARSE_TERMS = 6, 2000, 10
 # Entries in the blocks of all classes, unless X has more; past that, the classes share one block.
 BLOCK_ENTRIES = 2**23
 # A sample makes a block look more nearly singular than it is, so its diagonal is raised by this share.
@@ -21,6 +22,10 @@ BLOCK_DAMPING = 1e-4
 HEAVY_SHARE = 0.3
 # Rows that are not in memory lend a sample of this size, since each block would otherwise cost a pass.
 STREAM_SAMPLE = 100_000
+# The share of a column's curvature that centring leaves at least, since a constant column's cancels.
+LEAST_UNEXPLAINED = 1e-12
+# Blocks are worth stretching their budget, or doing without their lightest columns, by this ratio of size.
+LEEWAY = 0.7
 
 
 class Preconditioner:
@@ -31,7 +36,7 @@ class Preconditioner:
         self.factors: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self.n_uses = 0
 
-    def refresh(self, point: Point) -> None:
+    def refresh(self, point: Point, with_blocks: bool = True) -> None:
         """Move to a new point. The blocks are kept until their use has cost as much as building them."""
         self.point = point
         self.means, self.diagonal = firsts, seconds = point.at.curvature.moments()
@@ -40,12 +45,11 @@ class Preconditioner:
             self.discard_blocks()
         if self.blocks is None:
             self.heavy, self.shared = heavy_columns(self.rows, firsts, seconds)
+            self.blocks = None if with_blocks else []
         self.means *= self.rows.has_intercept / self.totals  # without an intercept nothing is centred
         self.means[:, -1] = 0
         explained = np.square(self.means)
-        explained *= self.totals * (
-            1 - 1e-12
-        )  # short of all, for a constant column's is lost in cancellation
+        explained *= self.totals * (1 - LEAST_UNEXPLAINED)
         self.diagonal -= explained
         self.diagonal += self.penalty.l2 + LEAST_CURVATURE
 
@@ -60,7 +64,7 @@ class Preconditioner:
             return []
         if not rows.in_memory:
             curvature = rows.sample(STREAM_SAMPLE).evaluate(self.point.coef).curvature
-        n_terms = max(TERMS_PER_COLUMN * size, 2000) * (10 if rows.is_sparse else 1)
+        n_terms = max(TERMS_PER_COLUMN * size, LEAST_TERMS) * (SPARSE_TERMS if rows.is_sparse else 1)
         curvature = curvature.columns(
             self.heavy, np.inf if size == rows.n_features else 3 * n_terms * rows.n_outputs
         )
@@ -70,7 +74,9 @@ class Preconditioner:
             block = gram[:-1, :-1] - np.outer(
                 gram[-1, :-1], gram[-1, :-1] / max(gram[-1, -1], LEAST_CURVATURE)
             )
-            diagonal = np.maximum(block.diagonal(), 1e-12 * gram.diagonal()[:-1]) * (1 + BLOCK_DAMPING)
+            diagonal = np.maximum(block.diagonal(), LEAST_UNEXPLAINED * gram.diagonal()[:-1]) * (
+                1 + BLOCK_DAMPING
+            )
             scale = 1 / np.sqrt(diagonal + self.penalty.l2[self.heavy] + LEAST_CURVATURE)
             block *= scale
             block *= scale[:, None]
@@ -119,8 +125,8 @@ def heavy_columns(rows: Rows, firsts: np.ndarray, seconds: np.ndarray) -> tuple[
         by_time = (budget / n_blocks / (TERMS_PER_COLUMN / 2)) ** (1 / 3)
         return int(min(by_time, (max(BLOCK_ENTRIES, rows.n_entries / 4) / n_blocks) ** 0.5))
 
-    shared = affordable(rows.n_outputs) < 0.7 * wanted
-    size = min(wanted, int(affordable(1 if shared else rows.n_outputs) / 0.7))
+    shared = affordable(rows.n_outputs) < LEEWAY * wanted
+    size = min(wanted, int(affordable(1 if shared else rows.n_outputs) / LEEWAY))
     if size < 2:
         return np.empty(0, np.intp), shared
     return np.sort(np.argpartition(-weight[:-1], size - 1)[:size]), shared

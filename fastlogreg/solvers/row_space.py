@@ -32,7 +32,7 @@ def row_space_start(
     blend = np.zeros((len(small), len(gram)))
     if factor[0, 0] > 0:
         blend[:, pivots[:rank]] = solve_triangular(factor[:rank], small[:, :-1].T, trans="T", lower=True).T
-    sums = rows.matrix.moments(blend)[0]
+    sums = rows.matrix.sums(blend)
     rows.meter.entries += rows.n_entries
     coef = (sums[:, :-1] + np.outer(blend.sum(axis=1), rows.centre)) * inverse_l2
     intercept = small[:, -1] - small[:, :-1] @ reduced.centre + coef @ rows.centre

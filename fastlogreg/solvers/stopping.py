@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from typing import NamedTuple
 
 import numpy as np
 
@@ -61,9 +62,16 @@ class Progress:
         return dict(zip(("objective", "passes", "seconds"), np.array(self.entries).T, strict=True))
 
 
+class Proof(NamedTuple):
+    objective: float
+    gap: float
+    residuals: np.ndarray  # the dual point: outputs × rows, before their weights
+
+
 @dataclass(frozen=True)
 class Result:
     coef: np.ndarray  # as `Rows` takes them
     status: Status
     method: str
     separated: np.ndarray | None = None  # the features whose coefficients grow without limit
+    proof: Proof | None = None  # for a working set, which extends it to the other columns

@@ -1,12 +1,13 @@
 """Fits in which most coefficients stay at zero: solve on a few columns, let the full gradient add more."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
+from fastlogreg.data.memory import MemoryRows
 from fastlogreg.data.rows import Rows
-from fastlogreg.solvers.newton import first_point, visit
+from fastlogreg.solvers.dual_point import slope_of
+from fastlogreg.solvers.newton import first_point
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.stopping import Progress, Result, Status, Stop
 
@@ -14,8 +15,8 @@ from fastlogreg.solvers.stopping import Progress, Result, Status, Stop
 ROWS_PER_NEW_COLUMN, LEAST_NEW_COLUMNS = 10, 50
 # Columns that are close to entering come along, up to this share of those that are wanted.
 SPARE_SHARE = 0.2
-# A round is solved to this share of what its entering columns promise.
-ROUGH_SHARE = 0.01
+# A round may leave a share of what its entering columns promise: the next one's likely share, within these.
+TIGHTEST_SHARE, LOOSEST_SHARE = 0.01, 0.2
 # When they promise less than this many allowed gaps, the round is solved in full and proven.
 FINAL_GAPS = 300
 
@@ -29,48 +30,57 @@ def solve_on_working_sets(
     solve: Callable[[Rows, Penalty, np.ndarray, Stop], Result],
 ) -> Result:
     """A proof on the working set holds for all columns if no other column's slope exceeds its L1 penalty."""
-    point = first_point(rows, penalty, start, with_matrix=False)
-    lengths = np.sqrt(point.at.curvature.moments()[1].max(axis=0)[:-1]) + np.finfo(float).tiny
-    rows.reach  # noqa: B018 (found once, for all the subsets)
-    chosen, subset, proven = np.empty(0, np.intp), None, None
+    coef, objective, at = first_point(rows, penalty, start, with_matrix=False)
+    lengths = np.sqrt(at.curvature.moments()[1].max(axis=0)[:-1]) + np.finfo(float).tiny
+    gradient = at.gradient
+    del at  # it holds numbers for every row
+    chosen, subset, proven, foreseen, promise = np.empty(0, np.intp), None, None, 0.0, np.inf
     for iteration in range(stop.max_iter + 1):
-        progress.record(point.objective)
-        used = point.coef[:, :-1].any(axis=0) | (penalty.l1[:-1] == 0)
+        gain = progress.entries[-1][0] - objective if iteration else np.inf
+        progress.record(objective)
+        used = coef[:, :-1].any(axis=0) | (penalty.l1[:-1] == 0)
         with np.errstate(over="ignore"):  # an empty column is infinitely far from entering
-            excess = open_slopes(penalty, point.at.gradient).max(axis=0) - penalty.l1[:-1]
+            excess = open_slopes(penalty, gradient).max(axis=0) - penalty.l1[:-1]
             urge = np.where(used, np.inf, excess / lengths)
         outside = urge > 0
         outside[chosen] = False
         if proven and (not outside.any() or proven.status is Status.SEPARATED):
-            return widened(proven, chosen, point.coef)
+            return widened(proven, chosen, coef)
         if iteration == stop.max_iter:
             break
-        promise = np.sum(urge[(urge > 0) & ~used] ** 2) / 2
+        # The lengths are the first point's, and curvature falls from there, so the last gain corrects them.
+        correction = max(1, gain / foreseen) if foreseen else 1
+        foreseen = np.sum(urge[(urge > 0) & ~used] ** 2) / 2
+        promise, earlier = min(correction * foreseen, objective), promise
         # A huge cell can make rough rounds stop at once, or overshoot, however much is promised.
-        stuck = iteration and (not outside.any() or point.objective >= progress.entries[-2][0])
-        final = proven or stuck or promise <= FINAL_GAPS * stop.allowed_gap(point.objective)
+        stuck = iteration and (not outside.any() or gain <= 0)
+        final = proven or stuck or promise <= FINAL_GAPS * stop.allowed_gap(objective)
         if subset is None or outside.any():
             wanted = most_urgent(urge, rows.n_rows)
             chosen = np.union1d(chosen, wanted) if proven else wanted  # so that rounds cannot cycle
             subset = rows.columns(chosen)
-        promise = min(promise, point.objective)
-        rough = Stop(ROUGH_SHARE * promise / point.objective, stop.max_iter, proven=False)
+        crowded = np.count_nonzero(urge > 0) > len(chosen)
+        share = LOOSEST_SHARE if crowded else np.clip(promise / (earlier or 1), TIGHTEST_SHARE, LOOSEST_SHARE)
+        rough = Stop(share * promise / objective, stop.max_iter, proven=False)
         kept = np.append(chosen, -1)
-        start = np.asarray(point.coef[:, kept], order=rows.order)  # type: ignore[call-overload]
+        start = np.asarray(coef[:, kept], order=rows.order)  # type: ignore[call-overload]
         result = solve(subset, penalty.columns(chosen), start, stop if final else rough)
-        coef = point.coef
-        del point  # with many classes, its arrays are large
-        coef[:, kept] = result.coef
-        point, proven = visit(rows, penalty, coef, with_matrix=False), result if final else None
-    return Result(point.coef, Status.OUT_OF_ITERATIONS, "cd")
+        coef[:, kept], proven = result.coef, result if final else None
+        del gradient  # with many classes it is large
+        if result.proof:
+            assert isinstance(rows, MemoryRows)
+            objective, gradient = result.proof.objective, slope_of(rows, result.proof.residuals)
+        else:
+            loss, gradient = rows.evaluate(coef)[:2]
+            objective = loss + penalty.value(coef)
+    return Result(coef, Status.OUT_OF_ITERATIONS, "cd")
 
 
 def widened(result: Result, subset: np.ndarray, coef: np.ndarray) -> Result:
     """A result for a subset of the features, written into `coef`, which holds all of them."""
     coef[:, np.append(subset, -1)] = result.coef
-    return replace(
-        result, coef=coef, separated=None if result.separated is None else subset[result.separated]
-    )
+    separated = None if result.separated is None else subset[result.separated]
+    return Result(coef, result.status, result.method, separated)
 
 
 def open_slopes(penalty: Penalty, gradient: np.ndarray) -> np.ndarray:

@@ -1,0 +1,96 @@
+"""A sparse fit: rounds of dual coordinate descent, and between them Newton's method on the columns that lag.
+
+A weak penalty leaves small groups of columns creeping along the loss's tails, for thousands of epochs.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fastlogreg.data.memory import MemoryRows
+from fastlogreg.solvers.dual_descent import DualDescent
+from fastlogreg.solvers.dual_point import prove_with
+from fastlogreg.solvers.duality import feasible_gap, feasible_scale
+from fastlogreg.solvers.hessian_steps import HessianSteps
+from fastlogreg.solvers.newton import minimise, null_model
+from fastlogreg.solvers.penalty import Penalty
+from fastlogreg.solvers.quadratic import LEAST_CURVATURE
+from fastlogreg.solvers.stopping import Progress, Result, Status, Stop
+
+# Momentum needs this long to build up.
+EPOCHS_PER_ROUND = 50
+# The method gives up after two rounds that together leave more than this share of the gap.
+SLOW = 0.5
+# Newton's method takes this many coefficients, so that it costs less than a round; and this many steps.
+LAGGING_COEFFICIENTS, LAGGING_STEPS = 500, 20
+# A tail is followed until it holds this share of the allowed gap, which is about what a proof needs.
+TAIL_SHARE = 1e-5
+# The proof mends the slopes of columns with this many times the intercept's curvature, up to so many.
+HEAVY, HEAVY_COEFFICIENTS = 1.5, 64
+# For each unit of weight. A smaller gap is lost in the proof's round-off.
+FINEST_GAP = 1e-12
+
+
+def dual_fit(rows: MemoryRows, penalty: Penalty, start: np.ndarray | None, stop: Stop) -> Result:
+    """Unless it has converged, the result is a start for another method."""
+    provable = stop.proven and not len(penalty.free_features) and rows.class_totals.all()
+    finest, caution, last_gap, errors = FINEST_GAP * rows.class_totals.sum(), 1.0, np.inf, []
+    while True:
+        descent = DualDescent(rows, penalty, start)
+        unfinished = Result(descent.coef, Status.STALLED, "cd")
+        for _ in range(EPOCHS_PER_ROUND):
+            row_gap, drift, objective = descent.epoch()
+            if not np.isfinite(objective):
+                return replace(unfinished, coef=null_model(rows, penalty))
+            allowed = stop.allowed_gap(objective)
+            if not (provable and allowed > finest):
+                if row_gap + drift <= max(allowed, finest):
+                    return unfinished if stop.proven else replace(unfinished, status=Status.CONVERGED)
+                continue
+            expected = row_gap + expected_penalty_gap(descent) if row_gap <= allowed else np.inf
+            if caution * expected <= allowed:
+                proof = prove_with(descent.shares, rows, penalty, descent.coef, heavy_columns(descent))
+                shortfall = proof.gap / stop.allowed_gap(proof.objective)
+                if shortfall <= 1:
+                    return Result(penalty.balance(descent.coef), Status.CONVERGED, "cd", proof=proof)
+                if not proof.gap < last_gap:  # it has met something that epochs do not mend
+                    return unfinished
+                caution, last_gap = 2 * shortfall * allowed / (expected + finest), proof.gap
+        errors.append(row_gap + drift)
+        if len(errors) > 2 and not errors[-1] < SLOW * errors[-3]:
+            return unfinished
+        start = catch_up(descent, Stop(TAIL_SHARE * stop.relative_gap, LAGGING_STEPS, proven=False))
+        del descent  # with many classes it is large
+
+
+def largest(values: np.ndarray, count: int) -> np.ndarray:
+    """The places of the `count` largest positive values, in rising order."""
+    places = np.flatnonzero(values > 0)
+    return np.sort(places[np.argsort(-values[places])[:count]])
+
+
+def heavy_columns(descent: DualDescent) -> np.ndarray:
+    excess = descent.diagonal[:-1] - HEAVY * descent.total_curvature
+    return largest(excess, HEAVY_COEFFICIENTS // descent.rows.n_outputs)
+
+
+def expected_penalty_gap(descent: DualDescent) -> float:
+    penalty, coef, slope, heavy = descent.penalty, descent.coef, descent.slope(), heavy_columns(descent)
+    mended = np.append(heavy, -1)
+    slope[:, mended] -= penalty.columns(heavy).steepest(coef[:, mended], slope[:, mended])
+    slope *= feasible_scale(penalty, slope)
+    return feasible_gap(penalty, coef, slope)
+
+
+def catch_up(descent: DualDescent, stop: Stop) -> np.ndarray:
+    """The coefficients after minimising over the columns that promise most."""
+    rows, penalty, coef = descent.rows, descent.penalty, descent.coef
+    promise = np.square(penalty.steepest(coef, descent.slope())).sum(axis=0)
+    promise /= descent.anchors.shape + LEAST_CURVATURE
+    lagging = largest(promise[:-1], LAGGING_COEFFICIENTS // rows.n_outputs)
+    kept, penalty = np.append(lagging, -1), penalty.columns(lagging)
+    start, coef[:, kept] = np.asfortranarray(coef[:, kept]), 0
+    few = rows.columns(lagging).offset_by(rows.log_odds(coef))
+    steps = HessianSteps(few, penalty, by_coordinates=False, proven=False)
+    coef[:, kept] = minimise(few, penalty, start, stop, Progress(few), steps).coef
+    return coef

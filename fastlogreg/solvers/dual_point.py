@@ -1,0 +1,79 @@
+"""The duality gap between coefficients and any probabilities of the rows, given as outputs × rows."""
+
+import numpy as np
+
+from fastlogreg.data.memory import MemoryCurvature, MemoryRows
+from fastlogreg.solvers.duality import feasible_gap, feasible_scale
+from fastlogreg.solvers.penalty import Penalty, inner
+from fastlogreg.solvers.quadratic import newton_step
+from fastlogreg.solvers.stopping import ROUND_OFF, Proof
+
+# An intercept's slope counts as zero up to this share of the total weight, which is round-off in its sum.
+NEGLIGIBLE_SLOPE = 1e-12
+NO_COLUMNS = np.empty(0, np.intp)
+
+
+def entropies(shares: np.ndarray) -> np.ndarray:
+    """Of each row."""
+    shares = np.vstack([shares, 1 - shares]) if len(shares) == 1 else shares
+    return -np.einsum("ki,ki->i", shares, np.log(shares + np.finfo(float).tiny))
+
+
+def true_shares(rows: MemoryRows) -> np.ndarray:
+    labels = rows.target.labels
+    return labels[None] if rows.n_outputs == 1 else labels == np.arange(rows.n_outputs)[:, None]
+
+
+def slope_of(rows: MemoryRows, residuals: np.ndarray) -> np.ndarray:
+    rows.meter.entries += rows.n_entries
+    return rows.matrix.sums(residuals * rows.weights)
+
+
+def settled(rows: MemoryRows, penalty: Penalty, coef: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """The nearest probabilities, by curvature, whose slopes balance the penalty. For a few columns."""
+    excess = penalty.steepest(coef, slope_of(rows, shares - true_shares(rows)))
+    spread = shares * (1 - shares) if len(shares) == 1 else shares
+    hessian = MemoryCurvature(rows, spread * rows.weights if len(shares) == 1 else shares).matrix()
+    moves = rows.margins(newton_step(hessian, excess, coef, Penalty.on_features(rows.n_features, 0, 0))[0]).T
+    if len(shares) > 1:
+        moves -= np.einsum("ki,ki->i", shares, moves)
+    return shares + spread * moves * (rows.weights > 0)
+
+
+def loss_with_best_intercept(rows: MemoryRows, coef: np.ndarray) -> float:
+    """Takes Newton steps in the intercept, in place, so that the predictions add up to the class totals."""
+    alone, free = rows.columns(NO_COLUMNS).offset_by(rows.log_odds(coef)), Penalty.on_features(0, 0, 0)
+    at = alone.evaluate(shift := np.zeros((len(coef), 1)))
+    hessian = at.curvature.matrix()
+    for _ in range(2):
+        step = newton_step(hessian.copy(), at.gradient, shift, free)[0]
+        if not (after := alone.evaluate(shift + step)).loss <= at.loss:
+            break
+        at, shift = after, shift + step
+    coef[:, -1:] += shift
+    return at.loss
+
+
+def prove_with(
+    shares: np.ndarray, rows: MemoryRows, penalty: Penalty, coef: np.ndarray, heavy: np.ndarray
+) -> Proof:
+    """For a penalty on every feature. The dual point is settled on the intercept and the `heavy` columns."""
+    weights, total, loss = rows.weights, rows.class_totals.sum(), loss_with_best_intercept(rows, coef)
+    objective, truth = loss + penalty.value(coef), true_shares(rows)
+    shares = np.ascontiguousarray(shares)
+    shares = settled(rows.columns(heavy), penalty.columns(heavy), coef[:, np.append(heavy, -1)], shares)
+    residuals = shares - truth
+    slope = slope_of(rows, residuals)
+    balanced = np.abs(slope[:, -1]).max() <= NEGLIGIBLE_SLOPE * total
+    if not (balanced and 0 <= shares.min() <= shares.max() <= 1):
+        return Proof(objective, np.inf, residuals)
+    slope[:, -1] = 0
+    scale = feasible_scale(penalty, slope)
+    slope *= scale
+    residuals *= scale
+    # By Fenchel's inequality, a row's loss is at least its entropy plus its residuals times its margins.
+    least_loss = entropies(truth + residuals) @ weights + inner(slope, coef)
+    if rows.target.offsets.size:
+        least_loss += np.einsum("ki,ki,i", residuals, rows.target.offsets, weights)
+    gap = loss - least_loss + feasible_gap(penalty, coef, slope) + ROUND_OFF * total
+    return Proof(objective, gap, residuals)

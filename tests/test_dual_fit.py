@@ -1,0 +1,71 @@
+"""Sparse fits by dual descent: its bound, and the data that makes methods on columns crawl."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+
+from bench import generators
+from fastlogreg import LogisticRegression
+from fastlogreg.inputs.problem import Reading, read_problem
+from fastlogreg.solvers import dual_descent
+from fastlogreg.solvers.dual_point import prove_with
+from fastlogreg.solvers.penalty import Penalty
+from tests.exact import Objective
+from tests.promise import draw_labels, optimal_fit, quiet_fit
+from tests.reference import make_data
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("l1_ratio", [0, 0.5, 1])
+@pytest.mark.parametrize("fit_intercept", [True, False])
+@pytest.mark.parametrize("heavy", [[], [1, 4]])
+def test_the_gap_covers_the_true_one_and_vanishes_at_the_optimum(classes, l1_ratio, fit_intercept, heavy):
+    (X, y), rng = make_data(300, 12, classes, density=0.4), np.random.default_rng(0)
+    X, weights = sp.csr_array(X), rng.exponential(size=300) * (rng.random(300) < 0.9)
+    offset = rng.normal(size=300 if classes == 2 else (300, classes))
+    model = quiet_fit(X, y, weights, offset, l1_ratio=l1_ratio, fit_intercept=fit_intercept)
+    reference = Objective(model, X, y, weights, offset)
+    best = reference.polish(reference.coef_of(model))
+    rows = read_problem(X, y, Reading(fit_intercept=fit_intercept), weights, offset).rows
+    penalty = Penalty.on_features(12, l1_ratio, 1 - l1_ratio)
+    for primal_error, dual_error in [(0, 0), (0.05, 0), (0, 0.01), (0.001, 0.05)]:
+        coef, other = (best + error * rng.normal(size=best.shape) for error in (primal_error, dual_error))
+        coef[:, -1] *= fit_intercept
+        shares = np.exp(reference.log_probabilities(other))[-len(best) :]
+        objective, gap, _ = prove_with(shares, rows, penalty, coef, np.array(heavy, int))
+        assert objective == pytest.approx(reference.value(coef), rel=1e-12)
+        assert objective - reference.value(best) <= gap < (np.inf if primal_error or dual_error else 1e-6)
+
+
+def nested_levels(n=6000):
+    """One-hot parents, their children, and another field: many sums of columns cancel."""
+    rng = np.random.default_rng(0)
+    child = generators.zipf(rng, 1200, n)
+    columns = np.c_[child // 60, 20 + child, 1220 + generators.zipf(rng, 600, n)]
+    X = sp.csr_array((np.ones(3 * n), columns.ravel(), np.arange(0, 3 * n + 1, 3)), (n, 1820))
+    return X, draw_labels(X @ rng.standard_normal(1820) + 1)
+
+
+@pytest.mark.parametrize(("l1_ratio", "C", "passes"), [(0, 1, 30), (0, 100, 200), (1, 3, 200), (1, 30, 900)])
+def test_columns_that_cancel(l1_ratio, C, passes):
+    model = optimal_fit(*nested_levels(), l1_ratio=l1_ratio, C=C)
+    assert model.solver_ == "cd" and model.n_passes_ <= passes
+
+
+@pytest.mark.parametrize(("l1_ratio", "passes"), [(0, 60), (1, 120)])
+def test_raw_units_beside_one_hot_columns(l1_ratio, passes):
+    model = optimal_fit(*generators.raw_beside_one_hot(20_000, 5000, seed=0), l1_ratio=l1_ratio)
+    assert model.n_passes_ <= passes
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.parametrize("l1_ratio", [0, 1])
+def test_copies_for_threads_reach_the_same_optimum(monkeypatch, classes, l1_ratio):
+    monkeypatch.setattr(dual_descent, "copy_count", lambda rows: 4)
+    X, y = generators.tfidf(1500, 1000, seed=0, classes=classes)
+    assert optimal_fit(X, y, C=10, l1_ratio=l1_ratio).solver_ == "cd"
+
+
+def test_the_predictions_add_up_to_the_class_totals():
+    X, y = nested_levels()
+    assert LogisticRegression().fit(X, y).predict_proba(X)[:, 1].sum() == pytest.approx(y.sum(), rel=1e-7)
