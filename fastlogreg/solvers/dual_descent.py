@@ -147,7 +147,7 @@ class DualDescent:
             totals,
         )
         rows.meter.entries += rows.n_entries
-        gap, curvature, strain = totals.sum(axis=0)
+        gap, curvature, strain = totals.sum(axis=0) + (0, LEAST_CURVATURE, 0)
         gap, self.first_visit = np.inf if self.first_visit else gap, False
         self.retune(curvature, strain / curvature)
 
@@ -160,15 +160,14 @@ class DualDescent:
 
         # Less is left than the epoch met on its way. The objective is about the entropy less the ridge.
         left = np.clip(1.4 * gap / self.last_gap, 0.3, 1) if gap < np.inf else 1
-        self.last_gap, peek = gap, rows.peek
-        entropy = (
-            curvature
-            * self.weighted(entropies(self.shares[:, peek]), peek).sum()
-            / self.curvatures(peek).sum()
-        )
-        return Estimates(
-            left * gap, left * anchor_energy * (1 + self.n_onward), max(curvature, entropy - ridge)
-        )
+        self.last_gap, drift = gap, anchor_energy * (1 + self.n_onward)
+        return Estimates(left * gap, left * drift, max(curvature, self.entropy(curvature) - ridge))
+
+    def entropy(self, curvature: float) -> float:
+        """Of all the rows, from its ratio to the curvature in a few."""
+        peek = self.rows.peek
+        found = self.weighted(entropies(self.shares[:, peek]), peek).sum()
+        return curvature * found / (self.curvatures(peek).sum() + LEAST_CURVATURE)
 
     def slope(self) -> np.ndarray:
         """Of the loss, according to the rows' dual probabilities."""

@@ -31,8 +31,11 @@ def solve_on_working_sets(
 ) -> Result:
     """A proof on the working set holds for all columns if no other column's slope exceeds its L1 penalty."""
     coef, objective, at = first_point(rows, penalty, start, with_matrix=False)
-    lengths = np.sqrt(at.curvature.moments()[1].max(axis=0)[:-1]) + np.finfo(float).tiny
-    gradient = at.gradient
+    gradient, lengths = at.gradient, 1.0
+    entering = (excess_slopes(penalty, gradient) > 0) & ~coef[:, :-1].any(axis=0)
+    few = np.count_nonzero(entering) <= LEAST_NEW_COLUMNS  # if so, they need no ranking and no rough rounds
+    if not few:
+        lengths = np.sqrt(at.curvature.moments()[1].max(axis=0)[:-1]) + np.finfo(float).tiny
     del at  # it holds numbers for every row
     chosen, subset, proven, foreseen, promise = np.empty(0, np.intp), None, None, 0.0, np.inf
     for iteration in range(stop.max_iter + 1):
@@ -40,8 +43,7 @@ def solve_on_working_sets(
         progress.record(objective)
         used = coef[:, :-1].any(axis=0) | (penalty.l1[:-1] == 0)
         with np.errstate(over="ignore"):  # an empty column is infinitely far from entering
-            excess = open_slopes(penalty, gradient).max(axis=0) - penalty.l1[:-1]
-            urge = np.where(used, np.inf, excess / lengths)
+            urge = np.where(used, np.inf, excess_slopes(penalty, gradient) / lengths)
         outside = urge > 0
         outside[chosen] = False
         if proven and (not outside.any() or proven.status is Status.SEPARATED):
@@ -50,18 +52,19 @@ def solve_on_working_sets(
             break
         # The lengths are the first point's, and curvature falls from there, so the last gain corrects them.
         correction = max(1, gain / foreseen) if foreseen else 1
-        foreseen = np.sum(urge[(urge > 0) & ~used] ** 2) / 2
+        with np.errstate(over="ignore"):  # a column without curvature promises without limit
+            foreseen = np.sum(urge[(urge > 0) & ~used] ** 2) / 2
         promise, earlier = min(correction * foreseen, objective), promise
         # A huge cell can make rough rounds stop at once, or overshoot, however much is promised.
         stuck = iteration and (not outside.any() or gain <= 0)
-        final = proven or stuck or promise <= FINAL_GAPS * stop.allowed_gap(objective)
+        final = few or proven or stuck or promise <= FINAL_GAPS * stop.allowed_gap(objective)
         if subset is None or outside.any():
             wanted = most_urgent(urge, rows.n_rows)
             chosen = np.union1d(chosen, wanted) if proven else wanted  # so that rounds cannot cycle
             subset = rows.columns(chosen)
         crowded = np.count_nonzero(urge > 0) > len(chosen)
         share = LOOSEST_SHARE if crowded else np.clip(promise / (earlier or 1), TIGHTEST_SHARE, LOOSEST_SHARE)
-        rough = Stop(share * promise / objective, stop.max_iter, proven=False)
+        rough = Stop(share * promise / (objective or 1), stop.max_iter, proven=False)
         kept = np.append(chosen, -1)
         start = np.asarray(coef[:, kept], order=rows.order)  # type: ignore[call-overload]
         result = solve(subset, penalty.columns(chosen), start, stop if final else rough)
@@ -86,7 +89,14 @@ def widened(result: Result, subset: np.ndarray, coef: np.ndarray) -> Result:
 def open_slopes(penalty: Penalty, gradient: np.ndarray) -> np.ndarray:
     """The size of each feature's slope at zero, unless a bound blocks the way down."""
     slopes = gradient[:, :-1]
+    if not penalty.is_bounded:
+        return np.abs(slopes)
     return np.abs(slopes) * np.where(slopes > 0, penalty.lower[:-1] < 0, penalty.upper[:-1] > 0)
+
+
+def excess_slopes(penalty: Penalty, gradient: np.ndarray) -> np.ndarray:
+    """How far each feature's steepest class exceeds its L1 penalty."""
+    return open_slopes(penalty, gradient).max(axis=0) - penalty.l1[:-1]
 
 
 def most_urgent(urge: np.ndarray, n_rows: int) -> np.ndarray:
