@@ -9,6 +9,8 @@ import scipy.sparse as sp
 from reference import STORAGES, make_data, objective, optimum, reached
 
 from fastlogreg import LogisticRegression, load
+from fastlogreg.data.memory import MemoryCurvature
+from fastlogreg.solvers import online
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -261,6 +263,19 @@ def test_a_rare_column_that_starts_late_is_learned():
     X[30_000 + np.flatnonzero(y[30_000:])[::700], 3] = 1
     model, exact = feed(LogisticRegression(), X, y, 10_000), LogisticRegression().fit(X, y)
     assert model.coef_[0, 3] == pytest.approx(exact.coef_[0, 3], rel=0.1)
+
+
+@pytest.mark.parametrize("C", [1, np.inf])
+def test_wide_blocks_take_few_hessians_and_lose_nothing(monkeypatch, C):
+    X, y = make_data(4000, 400)
+    matrix, calls = MemoryCurvature.matrix, []
+    monkeypatch.setattr(MemoryCurvature, "matrix", lambda *given: calls.append(1) or matrix(*given))
+    model = feed(LogisticRegression(C=C), X, y, 1000)
+    n_hessians = len(calls)
+    monkeypatch.setattr(online, "REUSED_FROM", np.inf)
+    newton = feed(LogisticRegression(C=C), X, y, 1000)
+    assert n_hessians <= 0.7 * (len(calls) - n_hessians)
+    assert reached(model, X, y) < reached(newton, X, y) * 1.01
 
 
 def test_a_long_stream_whose_units_change():

@@ -2,7 +2,9 @@
 to the minimum of that, the new rows' loss and the penalty. So the penalty counts once, as it does in a fit.
 """
 
+from collections.abc import Callable
 from copy import copy
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -14,7 +16,8 @@ from fastlogreg.kernels.online import VALUE, Summary
 from fastlogreg.solvers.choice import sample_fit
 from fastlogreg.solvers.newton import Point, is_safe, line_search
 from fastlogreg.solvers.penalty import Penalty, inner
-from fastlogreg.solvers.quadratic import newton_step
+from fastlogreg.solvers.quadratic import cholesky, coordinate_step, solve_factored, with_ridge
+from fastlogreg.solvers.quasi_newton import MOST_CORRECTIONS, Corrections, corrected_step
 from fastlogreg.solvers.stopping import SAFE_MOVE
 
 # Rows gathered for one update: enough to judge columns by, and to pay for factoring a Hessian.
@@ -32,6 +35,10 @@ LEAST_DAMPING = 1e-8
 UNMEASURED_SHARE = 0.4
 # A block that has not settled by then is taken as it stands.
 MOST_STEPS = 30
+# From this many coefficients, a Hessian costs enough passes to be worth keeping for several steps.
+REUSED_FROM = 300
+# A step from an old Hessian may be this many times too short.
+SHORTFALL = 3
 # Enough of a first batch to judge its columns by, and few enough to copy.
 PEEKED_ROWS, PEEKED_ENTRIES = 1024, 2**21
 
@@ -105,9 +112,16 @@ class BlockLearner:
         if seen == weight and not self.inherited:
             guess = sample_fit(rows, penalty, "auto")
             point = point if guess is None else min(point, visit(guess), key=lambda one: one.objective)
+        reuse = penalty.is_smooth and coef.size >= REUSED_FROM
         for steps_left in range(MOST_STEPS, -1, -1):
             hessian = hessian if point.coef is coef else point.at.curvature.matrix(n_terms)
-            step, decrease = newton_step(hessian + prior, point.at.gradient, point.coef, penalty)
+            matrix, uphill = with_ridge(hessian + prior, penalty), ridged_slope(point, penalty)
+            if penalty.is_smooth:
+                solve = partial(solve_factored, cholesky(matrix))
+                step = -solve(uphill.ravel()).reshape(coef.shape)
+                decrease = -inner(step, uphill) / 2
+            else:
+                step, decrease = coordinate_step(matrix, uphill, point.coef, penalty)
             if is_settled(rows, point, step, decrease, trusted):
                 break
             if trusted:
@@ -115,7 +129,7 @@ class BlockLearner:
             if not steps_left or (found := line_search(visit, penalty, point, step)) is None:
                 step = np.zeros_like(step)
                 break
-            point = found
+            point = quasi_newton(rows, visit, penalty, solve, point, found) if reuse else found
 
         own_gradient = point.at.gradient - prior_slope - product(prior, point.coef - coef)
         end = penalty.clip(point.coef + step)
@@ -126,6 +140,35 @@ class BlockLearner:
         )
         self.measured_at = self.measured_at if assumed else seen
         return True
+
+
+def ridged_slope(point: Point, penalty: Penalty) -> np.ndarray:
+    return point.at.gradient + penalty.l2 * point.coef
+
+
+def quasi_newton(
+    rows: Rows,
+    visit: Callable[[np.ndarray], Point],
+    penalty: Penalty,
+    solve: Callable[[np.ndarray], np.ndarray],
+    before: Point,
+    point: Point,
+) -> Point:
+    """Go on by L-BFGS from the Hessian at `before`, until a new one is likely to be the last."""
+    corrections: Corrections = []
+    for _ in range(MOST_CORRECTIONS):
+        slope = ridged_slope(point, penalty)
+        move, change = (point.coef - before.coef).ravel(), (slope - ridged_slope(before, penalty)).ravel()
+        if not inner(move, change) > 0:
+            break
+        corrections.append((move, change))
+        step = corrected_step(slope.ravel(), solve, corrections).reshape(slope.shape)
+        if is_settled(rows, point, SHORTFALL * step, -inner(step, slope), False):
+            break
+        if (found := line_search(visit, penalty, point, step)) is None:
+            break
+        before, point = point, found
+    return point
 
 
 def is_settled(rows: Rows, point: Point, step: np.ndarray, decrease: float, tame: bool) -> bool:
