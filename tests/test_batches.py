@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import tracemalloc
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -18,7 +19,9 @@ from reference import make_data, optimum, reached
 from scipy.special import expit
 
 from fastlogreg import ConvergenceWarning, Encoder, LogisticRegression
-from fastlogreg.data.partitioned import PartitionedRows
+from fastlogreg.data.memory import MemoryCurvature
+from fastlogreg.data.partitioned import PartitionedRows, gathered
+from fastlogreg.inputs import census, sampling
 from fastlogreg.solvers import hessian_steps
 
 
@@ -35,6 +38,21 @@ class Source:
             yield self.convert(self.X[rows]), self.y[rows], {k: v[rows] for k, v in self.keywords.items()}
 
 
+@pytest.fixture(params=["held", "streamed", "joined"])
+def route(request, monkeypatch):
+    """Sends a small source down the routes of larger ones too."""
+    if request.param != "held":
+        adding = census.add_censuses
+        monkeypatch.setattr(census, "add_censuses", lambda *both: replace(adding(*both), whole=False))
+    if request.param == "joined":
+        monkeypatch.setattr(
+            census, "gathered", lambda n_outputs, _, parts: gathered(n_outputs, 30_000, parts)
+        )
+
+
+EVERY_ROUTE = pytest.mark.usefixtures("route")
+
+
 def assert_same_fit(model, expected, atol=1e-5):
     assert model.converged_
     np.testing.assert_array_equal(model.classes_, expected.classes_)
@@ -45,6 +63,7 @@ def assert_same_fit(model, expected, atol=1e-5):
 
 @pytest.mark.parametrize("convert", [np.asarray, np.asfortranarray, sp.csc_array, pd.DataFrame])
 @pytest.mark.parametrize("classes, l1_ratio", [(2, 0), (2, 1), (3, 0.5)])
+@EVERY_ROUTE
 def test_rows_sorted_by_class_reach_the_optimum(convert, classes, l1_ratio):
     X, y = make_data(900, classes=classes, density=0.6)
     order = np.argsort(-y)
@@ -64,6 +83,7 @@ def test_rows_sorted_by_class_reach_the_optimum(convert, classes, l1_ratio):
         {"penalty": None},
     ],
 )
+@EVERY_ROUTE
 def test_options_with_offsets_and_trials_match_a_fit_in_memory(parameters):
     X, _ = make_data(700)
     rng = np.random.default_rng(2)
@@ -75,6 +95,7 @@ def test_options_with_offsets_and_trials_match_a_fit_in_memory(parameters):
     assert model.needs_offset_
 
 
+@EVERY_ROUTE
 def test_batches_may_differ_in_size_order_and_storage_on_every_pass():
     X, codes = make_data(600, classes=3, density=0.5)
     X, y, rng = (
@@ -97,6 +118,7 @@ def test_batches_may_differ_in_size_order_and_storage_on_every_pass():
 
 @pytest.mark.parametrize("library", [pd.DataFrame, pl.from_pandas, pa.RecordBatch.from_pandas])
 @pytest.mark.parametrize("C", [1, np.inf])
+@EVERY_ROUTE
 def test_levels_and_gaps_may_come_late(library, C):
     X, y = make_data(1500, 2)
     town = np.sort(np.random.default_rng(0).integers(0, 40, 1500)).astype(str).astype(object) + " town"
@@ -115,6 +137,7 @@ def test_levels_and_gaps_may_come_late(library, C):
 
 
 @pytest.mark.parametrize("l1_ratio", [0, 0.5])
+@EVERY_ROUTE
 def test_too_many_coefficients_for_a_hessian(l1_ratio):
     X = sp.random_array((600, 5000), density=0.01, rng=0, format="csr")
     y = (X @ np.random.default_rng(0).normal(size=5000) > 0).astype(int)
@@ -160,6 +183,28 @@ def test_an_earlier_hessian_can_prove_the_gap(monkeypatch, classes, l1_ratio, al
     assert reached(model, X, y) == pytest.approx(reached(expected, X, y), rel=model.tol)
 
 
+@pytest.mark.parametrize("n_rows, size, held", [(1000, 100, True), (1001, 1001, False), (4000, 100, False)])
+def test_only_a_source_that_fits_in_the_sample_is_read_just_twice(monkeypatch, n_rows, size, held):
+    monkeypatch.setattr(sampling, "USUAL_BYTES", 1000 * 8 * (6 + 4))
+    X, y = make_data(n_rows)
+    source = Source(X, y, size)
+    model = LogisticRegression().fit_batches(source)
+    assert reached(model, X, y) == pytest.approx(optimum(X, y, 1, 0), rel=1e-6)
+    assert model.n_passes_ == source.passes and (source.passes == 2) == held
+
+
+def test_small_batches_share_a_hessian(monkeypatch):
+    monkeypatch.setattr(sampling, "USUAL_BYTES", 2**16)
+    X, y = make_data(6000, 10, classes=20)
+    matrix, calls = MemoryCurvature.matrix, []
+    monkeypatch.setattr(MemoryCurvature, "matrix", lambda *given: calls.append(1) or matrix(*given))
+    source = Source(X, y, 50)
+    model = LogisticRegression().fit_batches(source)
+    assert 2 < source.passes <= 8 and len(calls) < 120
+    assert reached(model, X, y) == pytest.approx(reached(LogisticRegression().fit(X, y), X, y), rel=1e-6)
+
+
+@EVERY_ROUTE
 def test_separation_is_named():
     X, y = make_data()
     X[:, 2] = (np.arange(400) % 9 == 0) & (y == 1)
@@ -184,6 +229,7 @@ def with_cell(X, row, value):
         lambda X, y: (X, y + 1),
     ],
 )
+@EVERY_ROUTE
 def test_a_changed_source_is_refused(convert, change):
     X, y = make_data()
     versions = [(X, y), change(X, y)]
@@ -200,7 +246,6 @@ FRAME = pd.DataFrame(with_cell(X0, 333, np.nan), columns=list("abcdef"))
 @pytest.mark.parametrize(
     "source, message",
     [
-        (lambda once=Source(X0, Y0)(): once, "400 rows on the first pass and none on a later"),  # noqa: B008
         (lambda: [], "no rows"),
         (lambda: None, "must yield batches"),
         ([(X0, Y0)], "must be a function"),
@@ -220,9 +265,17 @@ FRAME = pd.DataFrame(with_cell(X0, 333, np.nan), columns=list("abcdef"))
         (Source(X0, Y0, sample_weight=with_cell(Y0, 333, -1)), "Negative.*at row 333"),
     ],
 )
+@EVERY_ROUTE
 def test_bad_sources_are_refused(source, message):
     with pytest.raises(ValueError, match=message):
         LogisticRegression().fit_batches(source)
+
+
+@EVERY_ROUTE
+def test_a_spent_generator_is_refused():
+    once = Source(X0, Y0)()
+    with pytest.raises(ValueError, match="400 rows on the first pass and none on a later"):
+        LogisticRegression().fit_batches(lambda: once)
 
 
 def test_sgd_is_refused_before_anything_is_read():

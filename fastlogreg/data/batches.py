@@ -77,11 +77,14 @@ def is_tame(rows: MemoryRows) -> bool:
     return rows.n_rows >= SAMPLED_FROM and rows.survey[0].max() <= OUTLYING * (rows.n_features + 1)
 
 
+def stacked(blocks: Sequence[Any]) -> Any:
+    """One above another, as CSR if any is sparse."""
+    dense = all(isinstance(block, np.ndarray) for block in blocks)
+    return np.concatenate(blocks) if dense else sp.vstack([*map(sp.csr_array, blocks)], format="csr")
+
+
 def concatenated(batches: Sequence[Batch]) -> Batch:
-    parts = [batch.X for batch in batches]
-    dense = all(isinstance(part, np.ndarray) for part in parts)
-    X = np.concatenate(parts) if dense else sp.vstack([*map(sp.csr_array, parts)], format="csr")
-    weights = None
+    X, weights = stacked([batch.X for batch in batches]), None
     if any(batch.weights is not None for batch in batches):
         weights = np.concatenate(
             [np.ones(len(b.labels)) if b.weights is None else b.weights for b in batches]

@@ -2,16 +2,17 @@
 
 import copy
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from operator import methodcaller
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fastlogreg.data.memory import MemoryRows, mean_and_variance
-from fastlogreg.data.parts import Adder, Function, Parts
+from fastlogreg.data.batches import stacked
+from fastlogreg.data.memory import MemoryRows, make_target, mean_and_variance
+from fastlogreg.data.parts import Adder, Function, Parts, Place
 from fastlogreg.data.rows import Curvature, Evaluation, Meter, Rows
 from fastlogreg.kernels.link import Target
 
@@ -62,10 +63,45 @@ class Part:
         return sum(array.nbytes for array in (*arrays, *self.target))
 
 
+def joined_parts(n_outputs: int, parts: list[Part]) -> Part:
+    labels, weights, offsets = zip(*(part.target for part in parts), strict=True)
+    weights = tuple(own if len(own) else np.ones(len(y)) for own, y in zip(weights, labels, strict=True))
+    offset = np.hstack(offsets) if offsets[0].size else None
+    target = make_target(np.concatenate(labels), np.concatenate(weights), offset, max(2, n_outputs))
+    fingerprint = reduce(Fingerprint.plus, (part.fingerprint for part in parts))
+    return Part(stacked([part.X for part in parts]), target, parts[0].build, fingerprint)
+
+
+def gathered(
+    n_outputs: int, n_bytes: int, parts: Iterable[tuple[Place, Part | None]]
+) -> Iterator[tuple[Place, Part]]:
+    """Small parts joined until they take about `n_bytes`, with a number for each row and output."""
+    waiting: list[Part] = []
+    held, several = 0, Place("some batches that were joined", None)
+    for place, part in parts:
+        if part is None:
+            continue
+        size = part.__sizeof__() + 8 * n_outputs * part.fingerprint.n_rows
+        if 2 * size >= n_bytes:
+            yield place, part
+            continue
+        # Copied, since the source may write the next batch into the same arrays.
+        waiting.append(replace(part, X=part.X.copy(), target=copy.deepcopy(part.target)))
+        if (held := held + size) >= n_bytes:
+            part, waiting, held = joined_parts(n_outputs, waiting), [], 0
+            yield several, part
+    if waiting:
+        yield several, joined_parts(n_outputs, waiting)
+
+
 class Reply(NamedTuple):
     value: Any
     fingerprint: Fingerprint
     reach: np.ndarray | None
+
+
+def fingerprint_of(part: Part | None) -> Fingerprint | None:
+    return None if part is None else part.fingerprint
 
 
 def add_up(a: Any, b: Any) -> Any:
@@ -98,6 +134,16 @@ def evaluation_sums(coef: np.ndarray, with_matrix: bool, rows: MemoryRows) -> tu
     return at.loss, at.gradient, int(at.saturated), at.curvature.matrix() if with_matrix else 0
 
 
+class StoppedMeter(Meter):
+    """For rows that have been taken into memory, where work reads nothing from their source."""
+
+    def __init__(self, entries: float) -> None:
+        vars(self)["entries"] = entries
+
+    def __setattr__(self, name: str, value: float) -> None:
+        pass
+
+
 class PartitionedRows(Rows):
     in_memory = False
 
@@ -128,6 +174,12 @@ class PartitionedRows(Rows):
         if self.known_reach is None:
             self.known_reach = answer.reach
         return answer.value
+
+    def held(self) -> MemoryRows:
+        """The sample, if it has every row. One more pass shows that the source would not have changed."""
+        self.fingerprint.confirm(self.parts.total(fingerprint_of, Fingerprint.plus) or Fingerprint())
+        self.kept.meter = StoppedMeter(2 * max(1, self.kept.n_entries))
+        return self.kept
 
     @property
     def reach(self) -> np.ndarray:

@@ -61,11 +61,13 @@ class StreamedParts(Parts):
     read: Callable[[], Iterable[tuple[Place, Any]]]
     n_jobs: int | None
     prepare: Function = lambda part: part
+    gather: Callable[[Iterable[tuple[Place, Any]]], Iterable[tuple[Place, Any]]] = (
+        iter  # joins prepared parts
+    )
 
     def total(self, function: Function, add: Adder) -> Any:
-        return add_all(
-            add, (place.call(chained, self.prepare, function, part) for place, part in self.read())
-        )
+        parts = ((place, place.call(self.prepare, part)) for place, part in self.read())
+        return add_all(add, (place.call(function, part) for place, part in self.gather(parts)))
 
     def prepared(self, function: Function) -> "StreamedParts":
         return StreamedParts(self.read, self.n_jobs, partial(chained, self.prepare, function))

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from fastlogreg.data.memory import MemoryRows, class_totals_of, make_target
-from fastlogreg.data.partitioned import SAME_ROWS, Fingerprint, Part, PartitionedRows
+from fastlogreg.data.partitioned import SAME_ROWS, Fingerprint, Part, PartitionedRows, gathered
 from fastlogreg.data.parts import Parts, StreamedParts
+from fastlogreg.data.rows import HESSIAN_LIMIT
 from fastlogreg.inputs.arrays import check_matrix, check_offsets
 from fastlogreg.inputs.batch import CheckedBatch, RawBatch, batches_of, check_batch, merge_classes, recoded
 from fastlogreg.inputs.layout import missing_number
@@ -29,6 +30,8 @@ from fastlogreg.kernels.link import Target
 MOST_SAMPLES, SLACK = 64, 1.5
 # So many rows at a time are assumed in judging whether there are too many classes.
 LEAST_TABLE_ROWS = 2**16
+# Each part costs a whole Hessian, so a stream's batches are joined until they are as large as one, or this.
+MOST_GATHERED_BYTES = 2**25
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Census:
     samples: list[CheckedBatch]
     capacity: int
     longest: int  # the rows in the largest part
+    whole: bool  # whether the samples hold every row, with its own weight
 
 
 def census_of(reading: Reading, sample_share: float, batch: RawBatch) -> Census | None:
@@ -60,7 +64,8 @@ def census_of(reading: Reading, sample_share: float, batch: RawBatch) -> Census 
         totals = np.array([class_totals_of(labels, w, len(classes)) for w in (weights, np.sign(weights))])
     fingerprint, size = checked.fingerprint(), capacity(checked)
     sample = thinned(checked, sample_share * size, fingerprint.checksum, reading.n_jobs)
-    return Census(checked.form, fingerprint, classes, totals, tally, [sample], size, len(checked))
+    whole = len(checked) <= sample_share * size
+    return Census(checked.form, fingerprint, classes, totals, tally, [sample], size, len(checked), whole)
 
 
 def add_censuses(n_jobs: int | None, a: Census, b: Census) -> Census:
@@ -76,13 +81,13 @@ def add_censuses(n_jobs: int | None, a: Census, b: Census) -> Census:
     totals = np.zeros((2, len(classes)))
     totals[:, positions[0]] += a.totals
     totals[:, positions[1]] += b.totals
-    samples, size = a.samples + b.samples, min(a.capacity, b.capacity)
+    samples, size, whole = a.samples + b.samples, min(a.capacity, b.capacity), a.whole and b.whole
     if len(samples) >= MOST_SAMPLES or sum(map(len, samples)) > SLACK * size:
         sample = joined(samples)
         if len(sample) > (size := capacity(sample)):
-            sample = thinned(sample, size, fingerprint.checksum, n_jobs)
+            sample, whole = thinned(sample, size, fingerprint.checksum, n_jobs), False
         samples = [sample]
-    return Census(a.form, fingerprint, classes, totals, tally, samples, size, longest)
+    return Census(a.form, fingerprint, classes, totals, tally, samples, size, longest, whole)
 
 
 @dataclass(frozen=True)
@@ -144,9 +149,16 @@ def read_parts(parts: Parts, reading: Reading) -> Problem:
     few = typical_rows(target.weights)
     typical = recipe.build(X[few], make_target(target.labels[few], None, None, len(classes)))
     recipe = replace(recipe, centre=typical.centre.copy())
+    has_offset = drawn.offsets is not None
     prepared = parts.prepared(replace(recipe, reading=replace(own, learned=encoder)).part)
     rows = PartitionedRows(prepared, census.fingerprint, recipe.build(X, target), round(counts.sum()), totals)
-    return Problem(rows, classes, encoder, drawn.offsets is not None)
+    if isinstance(prepared, StreamedParts):
+        if census.whole:
+            return Problem(rows.held(), classes, encoder, has_offset)
+        if rows.n_coefficients <= HESSIAN_LIMIT:
+            n_bytes = min(8 * rows.n_coefficients**2, MOST_GATHERED_BYTES)
+            prepared.gather = partial(gathered, rows.n_outputs, n_bytes)
+    return Problem(rows, classes, encoder, has_offset)
 
 
 def read_batches(make_batches: Callable[[], Any], reading: Reading) -> Problem:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from fastlogreg.data.batches import stacked
 from fastlogreg.data.dense import DenseMatrix
 from fastlogreg.data.matrix import LARGEST_VALUE
 from fastlogreg.data.memory import MEDIAN_ROWS, matrix_of
@@ -123,11 +124,7 @@ def joined(samples: Sequence[CheckedBatch]) -> CheckedBatch:
     text = {name for sample in samples for name in sample.columns.factors}
     numeric = [name for name in first.columns.numeric if name not in text]
     tables = [conformed(sample.columns, numeric) for sample in samples]
-    blocks = [table.numbers for table in tables]
-    if any(map(sp.issparse, blocks)):
-        numbers = sp.vstack([sp.csr_array(block) for block in blocks], format="csr")
-    else:
-        numbers = np.concatenate(blocks)
+    numbers = stacked([table.numbers for table in tables])
     factors = {name: joined_factor([table.factors[name] for table in tables]) for name in tables[0].factors}
     gapped = sorted({j for table in tables for j in table.gapped})
     classes, positions = merge_classes([sample.outcomes.classes for sample in samples])
