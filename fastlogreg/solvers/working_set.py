@@ -19,6 +19,8 @@ SPARE_SHARE = 0.2
 TIGHTEST_SHARE, LOOSEST_SHARE = 0.01, 0.2
 # When they promise less than this many allowed gaps, the round is solved in full and proven.
 FINAL_GAPS = 300
+# A rough round takes at least this share of dense columns, which costs less than the passes it saves.
+LEAST_DENSE_SHARE = 0.01
 
 
 def solve_on_working_sets(
@@ -58,8 +60,9 @@ def solve_on_working_sets(
         # A huge cell can make rough rounds stop at once, or overshoot, however much is promised.
         stuck = iteration and (not outside.any() or gain <= 0)
         final = few or proven or stuck or promise <= FINAL_GAPS * stop.allowed_gap(objective)
+        least = 0 if final or rows.is_sparse else int(LEAST_DENSE_SHARE * rows.n_features)
         if subset is None or outside.any():
-            wanted = most_urgent(urge, rows.n_rows)
+            wanted = most_urgent(urge, rows.n_rows, least)
             chosen = np.union1d(chosen, wanted) if proven else wanted  # so that rounds cannot cycle
             subset = rows.columns(chosen)
         crowded = np.count_nonzero(urge > 0) > len(chosen)
@@ -99,8 +102,9 @@ def excess_slopes(penalty: Penalty, gradient: np.ndarray) -> np.ndarray:
     return open_slopes(penalty, gradient).max(axis=0) - penalty.l1[:-1]
 
 
-def most_urgent(urge: np.ndarray, n_rows: int) -> np.ndarray:
+def most_urgent(urge: np.ndarray, n_rows: int, least: int) -> np.ndarray:
     n_used = int(np.count_nonzero(urge == np.inf))
     wanted = (1 + SPARE_SHARE) * int(np.count_nonzero(urge > 0)) + LEAST_NEW_COLUMNS / 2
-    size = int(min(wanted, n_used + max(n_used, n_rows / ROWS_PER_NEW_COLUMN, LEAST_NEW_COLUMNS), len(urge)))
+    room = n_used + max(n_used, n_rows / ROWS_PER_NEW_COLUMN, LEAST_NEW_COLUMNS)
+    size = max(least, int(min(wanted, room, len(urge))))
     return np.sort(np.argpartition(-urge, size - 1)[:size])
