@@ -15,6 +15,8 @@ from fastlogreg.kernels.tiles import Dense, InPlace, Sparse
 # Float64 entries in a tile that stays in the first-level cache, and the most in any tile.
 SMALL_TILE, LARGE_TILE = 1280, 2**18
 MOST_TILE_ROWS = 256
+# Rows that are read in place are fetched as several streams, each of which should span a page or more.
+IN_PLACE_TILE = 4096
 # Column-major input needs runs this long to stream well; several outputs need this many rows to reuse loads.
 COLUMN_RUN, PRODUCT_ROWS = 128, 64
 SCAN_ENTRIES = 2**20
@@ -65,9 +67,12 @@ class DenseMatrix(Matrix):
         return InPlace(*self.storage) if n_outputs == 1 and self.storage.by_row else self.storage
 
     def tile_shape(self, n_outputs: int) -> tuple[int, tuple[int, int]]:
-        wanted = max(
-            SMALL_TILE // self.width, PRODUCT_ROWS * (n_outputs > 1), COLUMN_RUN * (not self.storage.by_row)
-        )
+        if not self.storage.by_row:
+            wanted = max(SMALL_TILE // self.width, COLUMN_RUN)
+        elif n_outputs > 1:
+            wanted = max(SMALL_TILE // self.width, PRODUCT_ROWS)
+        else:
+            wanted = IN_PLACE_TILE // self.width
         rows = padded(max(1, min(wanted, LARGE_TILE // self.width, MOST_TILE_ROWS, self.n_rows)))
         return rows, (rows, self.width) if self.storage.by_row else (self.width, rows)
 

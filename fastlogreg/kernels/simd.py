@@ -23,6 +23,10 @@ LANES = (
 STRIP = 4 if LANES == 8 else 3
 # The same for one row of sums: enough to hide the latency of additions.
 SUM_STRIP = 4
+# Memory delivers several streams at once faster than one.
+STREAMS = 4
+# Each of a pass's two phases fetches half the bytes that it reads, so a cache line for this many vectors.
+PER_FETCH = 16 // LANES
 
 INDEX, INT32 = ir.IntType(64), ir.IntType(32)
 VECTOR = ir.VectorType(ir.DoubleType(), LANES)
@@ -262,15 +266,22 @@ class RowReader:
 
     def __init__(self, e: Emitter, kind: Any, X: Any, square: Any, stream: Any) -> None:
         fields = dict(zip(kind.fields, e.opened(kind, cgutils.unpack_tuple(e.builder, X)), strict=True))
-        self.e, self.dtype, self.square, self.advance = e, kind[0].dtype, square, e.pacer(stream)
+        self.e, self.dtype, self.square = e, kind[0].dtype, square
+        self.base, self.pace, self.span = cgutils.unpack_tuple(e.builder, stream)
+        self.ahead, self.turn = (cgutils.alloca_once_value(e.builder, INDEX(0)) for _ in range(2))
         self.values, self.stride, self.count, self.centre = (
             fields[name] for name in ("values", "stride", "n_features", "centre")
         )
 
     def fetch_ahead(self, n_vectors: int) -> None:
-        """A step for each vector about to be read, in strides of at most a cache line."""
-        for first in range(0, n_vectors, 16 // LANES):
-            self.advance(min(16 // LANES, n_vectors - first))
+        """Prefetch `pace` bytes for each vector, taking turns among streams that lie `span` apart."""
+        b = self.e.builder
+        for first in range(0, n_vectors, PER_FETCH):
+            ahead, turn = b.load(self.ahead), b.load(self.turn)
+            offset = b.add(b.udiv(ahead, INDEX(STREAMS)), b.mul(b.urem(turn, INDEX(STREAMS)), self.span))
+            self.e.prefetch(b.inttoptr(b.add(self.base, offset), cgutils.voidptr_t))
+            b.store(b.add(ahead, b.mul(self.pace, INDEX(min(PER_FETCH, n_vectors - first)))), self.ahead)
+            b.store(self.e.plus(turn, 1), self.turn)
 
     def centre_at(self, j: Any) -> Any:
         return self.e.load(self.e.at(self.centre, j))

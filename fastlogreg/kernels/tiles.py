@@ -12,7 +12,7 @@ from numba import int64, uint64
 from numba.extending import overload
 
 from fastlogreg.kernels.jit import INLINED, inlined
-from fastlogreg.kernels.simd import LANES, combine, copy_row, dots, prefetch, row_dots, row_sums
+from fastlogreg.kernels.simd import LANES, STREAMS, combine, copy_row, dots, prefetch, row_dots, row_sums
 
 
 class Dense(NamedTuple):
@@ -119,12 +119,13 @@ def load_nothing(X: Storage, lo: int, m: int, tile: np.ndarray) -> None:
 
 
 @inlined
-def next_rows(X: InPlace, lo: int, m: int, half: int) -> tuple[int, int]:
-    """As `next_tile`, for each vector read. The margins and the sums each fetch a half."""
+def next_rows(X: InPlace, lo: int, m: int, half: int) -> tuple[int, int, int]:
+    """Where and how fast `RowReader` prefetches the next tile. Margins and sums each fetch a half."""
     row_bytes = X.stride * X.values.itemsize
-    start = (lo + m) * row_bytes + half * m * row_bytes // 2
+    span = m * row_bytes // STREAMS
+    start = (lo + m) * row_bytes + half * span // 2
     pace = -(-X.n_features * X.values.itemsize * LANES // (2 * len(X.centre)))
-    return int64(X.values.ctypes.data) + start, pace
+    return int64(X.values.ctypes.data) + start, pace, span
 
 
 def in_place_margins(X: InPlace, lo: int, m: int, tile: np.ndarray, coef: np.ndarray, z: np.ndarray) -> None:
