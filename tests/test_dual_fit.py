@@ -10,7 +10,7 @@ from fastlogreg.inputs.problem import Reading, read_problem
 from fastlogreg.solvers import dual_descent
 from fastlogreg.solvers.dual_point import prove_with
 from fastlogreg.solvers.penalty import Penalty
-from tests.exact import Objective
+from tests.exact import Objective, gap
 from tests.promise import draw_labels, optimal_fit, quiet_fit
 from tests.reference import make_data
 
@@ -32,9 +32,9 @@ def test_the_gap_covers_the_true_one_and_vanishes_at_the_optimum(classes, l1_rat
         coef, other = (best + error * rng.normal(size=best.shape) for error in (primal_error, dual_error))
         coef[:, -1] *= fit_intercept
         shares = np.exp(reference.log_probabilities(other))[-len(best) :]
-        objective, gap, _ = prove_with(shares, rows, penalty, coef, np.array(heavy, int))
+        objective, bound, _ = prove_with(shares, rows, penalty, coef, np.array(heavy, int))
         assert objective == pytest.approx(reference.value(coef), rel=1e-12)
-        assert objective - reference.value(best) <= gap < (np.inf if primal_error or dual_error else 1e-6)
+        assert objective - reference.value(best) <= bound < (np.inf if primal_error or dual_error else 1e-6)
 
 
 def nested_levels(n=6000):
@@ -69,3 +69,26 @@ def test_copies_for_threads_reach_the_same_optimum(monkeypatch, classes, l1_rati
 def test_the_predictions_add_up_to_the_class_totals():
     X, y = nested_levels()
     assert LogisticRegression().fit(X, y).predict_proba(X)[:, 1].sum() == pytest.approx(y.sum(), rel=1e-7)
+
+
+@pytest.mark.parametrize("l1_ratio", [0, 1])
+@pytest.mark.parametrize("kind", ["start and end times", "age and year of birth"])
+def test_raw_columns_that_nearly_or_wholly_repeat_each_other(kind, l1_ratio):
+    (X, y), rng = nested_levels(), np.random.default_rng(1)
+    start, age = 1.7e9 + 3e7 * rng.random(len(y)), rng.integers(18, 80, len(y))
+    raw = np.c_[start, start + 1e5 * rng.random(len(y))] if "times" in kind else np.c_[age, 2020 - age]
+    X = sp.hstack([X, sp.csr_array(raw.astype(float))], format="csr")
+    model = quiet_fit(X, y, l1_ratio=l1_ratio)
+    assert gap(model, X.toarray(), y) <= 1e-6  # the reference centres only dense columns
+
+
+@pytest.mark.parametrize("l1_ratio", [0, 1])
+def test_offsets_that_leave_no_curvature(l1_ratio):
+    X, y = nested_levels()
+    optimal_fit(X, y, offset=np.full(len(y), 800.0), l1_ratio=l1_ratio)
+
+
+def test_a_very_weak_penalty_soon_goes_to_newtons_method():
+    X, y = generators.tfidf(1500, 1000, seed=0)
+    model = optimal_fit(X, y, C=1e6)
+    assert model.solver_ == "newton" and model.history_["passes"][0] <= 15

@@ -19,7 +19,7 @@ FEW_OUTPUTS = 10
 def predict_rows(
     X: Any, coef: np.ndarray, intercept: np.ndarray, offsets: np.ndarray | None, kind: int, n_jobs: int | None
 ) -> np.ndarray:
-    """As `Matrix.predict`, for a checked array or sparse matrix. Refuses bad values."""
+    """As `Matrix.predict`, for a checked array or sparse matrix. Refuses NaN and infinity."""
     offsets = NO_OFFSETS if offsets is None else read_only(offsets)
     if not isinstance(X, np.ndarray):
         return predict_sparse(X, coef, intercept, offsets, kind, n_jobs)

@@ -2,8 +2,8 @@
 
 Each row has dual probabilities, and the coefficients are kept equal to what their residuals imply. A visit
 moves the row's logits `u` towards the root of `u - margin + stiffness * (probability(u) - old probability)`.
-`table` has a line for each column: the pull on each of its coefficients, then their give. A coefficient is
-its pull, less the L1 penalty, times the give.
+Each of `tables` has a line for each column: the pull on each of its coefficients, then their give.
+A coefficient is its pull, less the L1 penalty, times the give.
 """
 
 import math
@@ -13,7 +13,7 @@ import numpy as np
 from numba import uint64
 
 from fastlogreg.kernels.jit import inlined
-from fastlogreg.kernels.link import Target
+from fastlogreg.kernels.link import UNDERFLOW_MARGIN, Target
 from fastlogreg.kernels.simd import prefetch
 from fastlogreg.kernels.special import exp_negative
 from fastlogreg.kernels.threads import block_range, parallel
@@ -21,7 +21,10 @@ from fastlogreg.kernels.tiles import Sparse, prefetch_entries, prefetch_outputs,
 
 # Rows are shuffled in runs this long, so that memory is still read in whole cache lines.
 BUCKET_ROWS = 8
-MAX_NEWTON_STEPS, LONGEST_STEP, SHORT_STEP = 20, 3.0, 0.5
+# A row's logits take Newton steps of limited length, since the sigmoid is flat far out, until one is short.
+MAX_NEWTON_STEPS, LONGEST_LOGIT_STEP, SHORT_STEP = 20, 3.0, 0.5
+# How far ahead memory is asked for: about as long as it takes to answer.
+BUCKETS_AHEAD, ENTRIES_AHEAD = 4, 32
 # Over such a step, three terms of the sigmoid's series err by less than 1e-8 in the logit.
 TINY_STEP = 0.02
 
@@ -29,7 +32,7 @@ TINY_STEP = 0.02
 @inlined
 def prefetch_ahead(X: Sparse, target: Target, buckets: np.ndarray, position: int, duals: np.ndarray) -> int:
     """What is kept by row, for a later bucket. Returns the distance to the next bucket's entries."""
-    far, last = buckets[min(position + 4, len(buckets) - 1)] * BUCKET_ROWS, len(buckets) - 1
+    far, last = buckets[min(position + BUCKETS_AHEAD, len(buckets) - 1)] * BUCKET_ROWS, len(buckets) - 1
     for row in range(far, far + BUCKET_ROWS + 1, BUCKET_ROWS // 2):
         prefetch(X.starts, row)
         prefetch(target.weights, row)
@@ -37,6 +40,12 @@ def prefetch_ahead(X: Sparse, target: Target, buckets: np.ndarray, position: int
     return (
         X.starts[buckets[min(position + 1, last)] * BUCKET_ROWS] - X.starts[buckets[position] * BUCKET_ROWS]
     )
+
+
+@inlined
+def step_limit(attempt: int) -> float:
+    """It shrinks, so that the steps cannot cycle."""
+    return LONGEST_LOGIT_STEP / (1 + attempt / 4)
 
 
 @inlined
@@ -79,7 +88,7 @@ def binary_epoch(
             norm = table[last + 1]
             margin = table[last] * norm + (target.offsets[0, i] if target.offsets.size else 0.0)
             for entry in range(X.starts[i], X.starts[i + 1]):
-                prefetch(lines, uint64(2) * X.columns[min(entry + uint64(32), final_entry)])
+                prefetch(lines, uint64(2) * X.columns[min(entry + uint64(ENTRIES_AHEAD), final_entry)])
                 j, value = uint64(2) * X.columns[entry], value_at(X.values, entry)
                 given = value * table[j + uint64(1)]
                 margin += given * shrunk(table[j], l1, X.columns[entry])
@@ -93,7 +102,7 @@ def binary_epoch(
                 step = (u - margin + stiffness * (probability - old)) / (
                     1 + stiffness * probability * (1 - probability)
                 )
-                limit = LONGEST_STEP / (1 + attempt / 4)  # shrinking, so that it cannot cycle
+                limit = step_limit(attempt)
                 u -= min(max(step, -limit), limit)
                 if abs(step) < TINY_STEP:
                     slope = probability * (1 - probability)
@@ -118,7 +127,7 @@ def softmax_into(u: np.ndarray, out: np.ndarray) -> None:
     for k in range(len(u)):
         largest = max(largest, u[k])
     for k in range(len(u)):
-        out[k] = exp_negative(max(u[k] - largest, -600.0))
+        out[k] = exp_negative(max(u[k] - largest, -UNDERFLOW_MARGIN))
         total += out[k]
     for k in range(len(u)):
         out[k] /= total
@@ -135,7 +144,7 @@ def settle_logits(
             step[k] = (u[k] - margins[k] + stiffness * (p[k] - old[k])) / (1 + stiffness * p[k])
             along += p[k] * step[k]
             share += p[k] / (1 + stiffness * p[k])
-        limit = LONGEST_STEP / (1 + attempt / 4)
+        limit = step_limit(attempt)
         for k in range(len(u)):
             step[k] += stiffness * p[k] / (1 + stiffness * p[k]) * along / share
             u[k] -= min(max(step[k], -limit), limit)

@@ -11,8 +11,9 @@ import numpy as np
 from numba import int64, uint64
 from numba.extending import overload
 
+from fastlogreg.kernels.in_place import STREAMS, row_dots, row_sums
 from fastlogreg.kernels.jit import INLINED, inlined
-from fastlogreg.kernels.simd import LANES, STREAMS, combine, copy_row, dots, prefetch, row_dots, row_sums
+from fastlogreg.kernels.simd import LANES, combine, copy_row, dots, prefetch
 
 
 class Dense(NamedTuple):

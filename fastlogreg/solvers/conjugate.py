@@ -40,7 +40,7 @@ def conjugate_gradients(
         add_multiple(x, -size / curvature, direction)
         add_multiple(slope, -size / curvature, change)
         del change
-        gain = size**2 / curvature / 2
+        gain = size / curvature * size / 2
         total += gain
         if box is not None:
             excess = x - np.clip(x, *box)

@@ -38,6 +38,12 @@ LARGEST_CHANGE = 2
 LEAST_ROWS = 0.1
 # Under L2, the first anchors are sized from a sample this many times smaller than the data.
 FIRST_SAMPLE_RATIO = 8
+# A few corrections bring the anchors' first size to within this share of the stiffness wanted.
+SIZING_STEPS, SIZED = 4, 0.8
+# An epoch leaves this multiple of the gap it met, times the rate at which gaps fall; at least this share.
+LEFT_BY_RATE, LEAST_LEFT = 1.4, 0.3
+# With more classes than this, fewer rows tell as much about the entropy.
+PEEKED_CLASSES = 8
 
 
 class Estimates(NamedTuple):
@@ -77,7 +83,8 @@ class DualDescent:
         """Give the rows the probabilities that `start` predicts, unless it is no better than none."""
         if start[:, :-1].any():
             _, objective, at = visit(self.rows, self.penalty, start, with_matrix=False)
-            self.first_visit = not objective < null_loss(self.rows) and not self.rows.target.offsets.size
+            bar = np.inf if self.rows.target.offsets.size else null_loss(self.rows)  # which ignores offsets
+            self.first_visit = not objective < bar
         if not self.first_visit:
             assert isinstance(at.curvature, MemoryCurvature)
             self.duals[:, 0] = logits = self.rows.log_odds(start)
@@ -108,16 +115,15 @@ class DualDescent:
         sums[0, -1] = total * rows.has_intercept
         count, self.diagonal = (sums[0] if len(sums) == 1 else sums.sum(axis=0)).T
         typical = curvatures @ curvatures / total
-        load = self.diagonal * (
-            len(self.tables) * typical / total
-        )  # the stiffness it adds under a ridge of 1
+        # The stiffness that each column would add under a ridge of 1.
+        load = self.diagonal * (len(self.tables) * typical / total)
         anchors.least[:] = load / COLUMN_STIFFNESS
         anchors.shape[:] = self.diagonal / (count + LEAST_CURVATURE) * np.sqrt(count + LEAST_ROWS * typical)
         self.multiple = (load / (anchors.shape + LEAST_CURVATURE)).sum() / stiffness
         floor = np.maximum(anchors.least, anchors.l2) + LEAST_CURVATURE
-        for _ in range(4):  # the floor does some of the work, so a smaller multiple may do
+        for _ in range(SIZING_STEPS):  # the floor does some of the work, so a smaller multiple may do
             found = (load / np.maximum(floor, self.multiple * anchors.shape)).sum()
-            if found > 0.8 * stiffness:
+            if found > SIZED * stiffness:
                 break
             self.multiple *= (found / stiffness) ** 2
 
@@ -151,21 +157,21 @@ class DualDescent:
         gap, self.first_visit = np.inf if self.first_visit else gap, False
         self.retune(curvature, strain / curvature)
 
-        totals = np.empty((block_count(4 * tables.size, matrix.n_jobs), 4))
-        dual.move_anchors(len(totals), self.anchors, self.l1, self.multiple, self.momentum, tables, totals)
-        anchor_energy, ridge_energy, reversal, ridge = totals.sum(axis=0)
+        moves = np.empty((block_count(tables.size * len(self.anchors), matrix.n_jobs), 4))
+        dual.move_anchors(len(moves), self.anchors, self.l1, self.multiple, self.momentum, tables, moves)
+        anchor_energy, ridge_energy, reversal, ridge = moves.sum(axis=0)
         self.relative_curvature = (gap + ridge_energy) / (anchor_energy + LEAST_CURVATURE)
         self.n_onward = 0 if reversal > 0 or self.relative_curvature > 1 else self.n_onward + 1
         self.momentum = max(0, min(momentum_after(self.n_onward), 1 - np.sqrt(self.relative_curvature) / 2))
 
-        # Less is left than the epoch met on its way. The objective is about the entropy less the ridge.
-        left = np.clip(1.4 * gap / self.last_gap, 0.3, 1) if gap < np.inf else 1
+        left = np.clip(LEFT_BY_RATE * gap / self.last_gap, LEAST_LEFT, 1) if gap < np.inf else 1
         self.last_gap, drift = gap, anchor_energy * (1 + self.n_onward)
-        return Estimates(left * gap, left * drift, max(curvature, self.entropy(curvature) - ridge))
+        objective = max(curvature, self.entropy(curvature) - ridge)  # about the dual's
+        return Estimates(left * gap, left * drift, objective)
 
     def entropy(self, curvature: float) -> float:
         """Of all the rows, from its ratio to the curvature in a few."""
-        peek = self.rows.peek
+        peek = self.rows.peek[:: 1 + self.rows.n_outputs // PEEKED_CLASSES]
         found = self.weighted(entropies(self.shares[:, peek]), peek).sum()
         return curvature * found / (self.curvatures(peek).sum() + LEAST_CURVATURE)
 

@@ -8,10 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from fastlogreg.data.memory import MemoryRows
+from fastlogreg.data.rows import HESSIAN_LIMIT
 from fastlogreg.solvers.dual_descent import DualDescent
 from fastlogreg.solvers.dual_point import prove_with
 from fastlogreg.solvers.duality import feasible_gap, feasible_scale
-from fastlogreg.solvers.hessian_steps import HessianSteps
+from fastlogreg.solvers.hessian_steps import HessianSteps, hessian_passes
 from fastlogreg.solvers.newton import minimise, null_model
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.quadratic import LEAST_CURVATURE
@@ -29,23 +30,35 @@ TAIL_SHARE = 1e-5
 HEAVY, HEAVY_COEFFICIENTS = 1.5, 64
 # For each unit of weight. A smaller gap is lost in the proof's round-off.
 FINEST_GAP = 1e-12
+# A proof that misses by this factor has found what the epochs do not see.
+FAR_SHORT = 10
+# If after a few epochs most anchors are this many times the penalty, Newton's method is quicker.
+FIRST_EPOCHS, WEAK = 5, 100
+# It also gives up after this many times as many epochs as a Hessian costs passes.
+HESSIANS = 3
 
 
 def dual_fit(rows: MemoryRows, penalty: Penalty, start: np.ndarray | None, stop: Stop) -> Result:
-    """Unless it has converged, the result is a start for another method."""
+    """The result is converged, with a proof if `stop` asks for one, or else a start for another method."""
     provable = stop.proven and not len(penalty.free_features) and rows.class_totals.all()
     finest, caution, last_gap, errors = FINEST_GAP * rows.class_totals.sum(), 1.0, np.inf, []
     while True:
         descent = DualDescent(rows, penalty, start)
         unfinished = Result(descent.coef, Status.STALLED, "cd")
-        for _ in range(EPOCHS_PER_ROUND):
+        for number in range(EPOCHS_PER_ROUND):
             row_gap, drift, objective = descent.epoch()
             if not np.isfinite(objective):
                 return replace(unfinished, coef=null_model(rows, penalty))
+            if number == FIRST_EPOCHS and is_weak(descent):
+                return unfinished
             allowed = stop.allowed_gap(objective)
             if not (provable and allowed > finest):
                 if row_gap + drift <= max(allowed, finest):
-                    return unfinished if stop.proven else replace(unfinished, status=Status.CONVERGED)
+                    return (
+                        unfinished
+                        if stop.proven
+                        else Result(penalty.balance(descent.coef), Status.CONVERGED, "cd")
+                    )
                 continue
             expected = row_gap + expected_penalty_gap(descent) if row_gap <= allowed else np.inf
             if caution * expected <= allowed:
@@ -56,11 +69,23 @@ def dual_fit(rows: MemoryRows, penalty: Penalty, start: np.ndarray | None, stop:
                 if not proof.gap < last_gap:  # it has met something that epochs do not mend
                     return unfinished
                 caution, last_gap = 2 * shortfall * allowed / (expected + finest), proof.gap
+                if shortfall > FAR_SHORT and len(heavy_columns(descent)):  # they are correlated, and lag
+                    caution = 1
+                    break
         errors.append(row_gap + drift)
         if len(errors) > 2 and not errors[-1] < SLOW * errors[-3]:
             return unfinished
+        if rows.n_coefficients <= HESSIAN_LIMIT and len(
+            errors
+        ) * EPOCHS_PER_ROUND > HESSIANS * hessian_passes(rows):
+            return unfinished
         start = catch_up(descent, Stop(TAIL_SHARE * stop.relative_gap, LAGGING_STEPS, proven=False))
         del descent  # with many classes it is large
+
+
+def is_weak(descent: DualDescent) -> bool:
+    weak = np.count_nonzero(descent.anchors.strength > WEAK * (descent.penalty.l2 + descent.penalty.l1))
+    return bool(2 * weak > np.count_nonzero(descent.diagonal))
 
 
 def largest(values: np.ndarray, count: int) -> np.ndarray:
@@ -83,14 +108,14 @@ def expected_penalty_gap(descent: DualDescent) -> float:
 
 
 def catch_up(descent: DualDescent, stop: Stop) -> np.ndarray:
-    """The coefficients after minimising over the columns that promise most."""
+    """Minimise over the columns that promise most, in the descent's own coefficients, which ends it."""
     rows, penalty, coef = descent.rows, descent.penalty, descent.coef
     promise = np.square(penalty.steepest(coef, descent.slope())).sum(axis=0)
     promise /= descent.anchors.shape + LEAST_CURVATURE
     lagging = largest(promise[:-1], LAGGING_COEFFICIENTS // rows.n_outputs)
-    kept, penalty = np.append(lagging, -1), penalty.columns(lagging)
+    kept, their_penalty = np.append(lagging, -1), penalty.columns(lagging)
     start, coef[:, kept] = np.asfortranarray(coef[:, kept]), 0
     few = rows.columns(lagging).offset_by(rows.log_odds(coef))
-    steps = HessianSteps(few, penalty, by_coordinates=False, proven=False)
-    coef[:, kept] = minimise(few, penalty, start, stop, Progress(few), steps).coef
+    steps = HessianSteps(few, their_penalty, by_coordinates=False, proven=False)
+    coef[:, kept] = minimise(few, their_penalty, start, stop, Progress(few), steps).coef
     return coef

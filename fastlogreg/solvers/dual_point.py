@@ -5,11 +5,13 @@ import numpy as np
 from fastlogreg.data.memory import MemoryCurvature, MemoryRows
 from fastlogreg.solvers.duality import feasible_gap, feasible_scale
 from fastlogreg.solvers.penalty import Penalty, inner
-from fastlogreg.solvers.quadratic import newton_step
+from fastlogreg.solvers.quadratic import cholesky, newton_step, solve_factored, with_ridge
 from fastlogreg.solvers.stopping import ROUND_OFF, Proof
 
 # An intercept's slope counts as zero up to this share of the total weight, which is round-off in its sum.
 NEGLIGIBLE_SLOPE = 1e-12
+# From within the allowed gap, this many leave the intercept right to far more digits than the rest.
+INTERCEPT_STEPS = 2
 NO_COLUMNS = np.empty(0, np.intp)
 
 
@@ -31,13 +33,18 @@ def slope_of(rows: MemoryRows, residuals: np.ndarray) -> np.ndarray:
 
 def settled(rows: MemoryRows, penalty: Penalty, coef: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """The nearest probabilities, by curvature, whose slopes balance the penalty. For a few columns."""
-    excess = penalty.steepest(coef, slope_of(rows, shares - true_shares(rows)))
     spread = shares * (1 - shares) if len(shares) == 1 else shares
     hessian = MemoryCurvature(rows, spread * rows.weights if len(shares) == 1 else shares).matrix()
-    moves = rows.margins(newton_step(hessian, excess, coef, Penalty.on_features(rows.n_features, 0, 0))[0]).T
-    if len(shares) > 1:
-        moves -= np.einsum("ki,ki->i", shares, moves)
-    return shares + spread * moves * (rows.weights > 0)
+    factor = cholesky(with_ridge(hessian, Penalty.on_features(rows.n_features, 0, penalty.l2[:-1])))
+    first, shift = shares, np.zeros(coef.shape)
+    for _ in range(2 if rows.n_features else 1):  # columns in large units magnify the first step's round-off
+        excess = penalty.steepest(coef, slope_of(rows, shares - true_shares(rows))) + penalty.l2 * shift
+        step = solve_factored(factor, -excess.ravel()).reshape(coef.shape)
+        moves = rows.margins(step).T
+        if len(shares) > 1:
+            moves -= np.einsum("ki,ki->i", first, moves)
+        shares, shift = shares + spread * moves * (rows.weights > 0), shift + step
+    return shares
 
 
 def loss_with_best_intercept(rows: MemoryRows, coef: np.ndarray) -> float:
@@ -45,7 +52,7 @@ def loss_with_best_intercept(rows: MemoryRows, coef: np.ndarray) -> float:
     alone, free = rows.columns(NO_COLUMNS).offset_by(rows.log_odds(coef)), Penalty.on_features(0, 0, 0)
     at = alone.evaluate(shift := np.zeros((len(coef), 1)))
     hessian = at.curvature.matrix()
-    for _ in range(2):
+    for _ in range(INTERCEPT_STEPS):
         step = newton_step(hessian.copy(), at.gradient, shift, free)[0]
         if not (after := alone.evaluate(shift + step)).loss <= at.loss:
             break
@@ -57,7 +64,10 @@ def loss_with_best_intercept(rows: MemoryRows, coef: np.ndarray) -> float:
 def prove_with(
     shares: np.ndarray, rows: MemoryRows, penalty: Penalty, coef: np.ndarray, heavy: np.ndarray
 ) -> Proof:
-    """For a penalty on every feature. The dual point is settled on the intercept and the `heavy` columns."""
+    """For a penalty on every feature. It first improves the intercept of `coef`, in place.
+
+    The dual point is `shares`, settled on the intercept and the `heavy` columns, and scaled to be feasible.
+    """
     weights, total, loss = rows.weights, rows.class_totals.sum(), loss_with_best_intercept(rows, coef)
     objective, truth = loss + penalty.value(coef), true_shares(rows)
     shares = np.ascontiguousarray(shares)
@@ -67,6 +77,7 @@ def prove_with(
     balanced = np.abs(slope[:, -1]).max() <= NEGLIGIBLE_SLOPE * total
     if not (balanced and 0 <= shares.min() <= shares.max() <= 1):
         return Proof(objective, np.inf, residuals)
+    doubt = ROUND_OFF * total + np.abs(slope[:, -1]) @ np.abs(coef[:, -1])
     slope[:, -1] = 0
     scale = feasible_scale(penalty, slope)
     slope *= scale
@@ -75,5 +86,5 @@ def prove_with(
     least_loss = entropies(truth + residuals) @ weights + inner(slope, coef)
     if rows.target.offsets.size:
         least_loss += np.einsum("ki,ki,i", residuals, rows.target.offsets, weights)
-    gap = loss - least_loss + feasible_gap(penalty, coef, slope) + ROUND_OFF * total
+    gap = loss - least_loss + feasible_gap(penalty, coef, slope) + doubt
     return Proof(objective, gap, residuals)

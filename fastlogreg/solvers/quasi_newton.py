@@ -24,13 +24,13 @@ def corrected_step(
     slope: np.ndarray, solve: Callable[[np.ndarray], np.ndarray], corrections: Corrections
 ) -> np.ndarray:
     """The two loops of L-BFGS, around `solve`, which divides by the uncorrected Hessian."""
-    step, shares = -slope, []
+    step, lengths = -slope, []
     for move, change in reversed(corrections):
-        shares.append(inner(move, step) / inner(move, change))
-        step = step - shares[-1] * change
+        lengths.append(inner(move, step) / inner(move, change))
+        step = step - lengths[-1] * change
     step = solve(step)
     for move, change in corrections:
-        step += (shares.pop() - inner(change, step) / inner(move, change)) * move
+        step += (lengths.pop() - inner(change, step) / inner(move, change)) * move
     return step
 
 
