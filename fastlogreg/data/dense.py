@@ -68,11 +68,12 @@ class DenseMatrix(Matrix):
 
     def tile_shape(self, n_outputs: int) -> tuple[int, tuple[int, int]]:
         if not self.storage.by_row:
-            wanted = max(SMALL_TILE // self.width, COLUMN_RUN)
+            run = COLUMN_RUN
         elif n_outputs > 1:
-            wanted = max(SMALL_TILE // self.width, PRODUCT_ROWS)
-        else:
-            wanted = IN_PLACE_TILE // self.width
+            run = PRODUCT_ROWS
+        else:  # a longer tile would loosen `reach`, which sums over it
+            run = min(IN_PLACE_TILE // self.width, COLUMN_RUN)
+        wanted = max(SMALL_TILE // self.width, run)
         rows = padded(max(1, min(wanted, LARGE_TILE // self.width, MOST_TILE_ROWS, self.n_rows)))
         return rows, (rows, self.width) if self.storage.by_row else (self.width, rows)
 
