@@ -30,7 +30,7 @@ REPEAT_SECONDS = 0.02
 # A first run may pay for an import, so one shorter than this is not trusted alone.
 TRUSTED_SECONDS = 0.12
 # Idle BLAS and OpenMP threads spin, and would slow the other side's.
-PAUSE_SECONDS = 0.03
+PAUSE_SECONDS = 0.15
 WORST = 15
 
 
