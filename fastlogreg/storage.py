@@ -6,7 +6,7 @@ import secrets
 import shutil
 import sys
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -84,9 +84,10 @@ def take_apart(value: Any) -> tuple[str, list[Any]]:
     raise Unstorable(f"a {type(value).__name__} cannot be stored without pickle")
 
 
-def decode(value: Any, archive: zipfile.ZipFile) -> Any:
+def decode(value: Any, archive: zipfile.ZipFile, in_order: bool) -> Any:
+    """What `encode` was given. A pandas Series becomes a dict, or with `in_order` a list of its values."""
     if isinstance(value, list):
-        return [decode(item, archive) for item in value]
+        return [decode(item, archive, in_order) for item in value]
     if not isinstance(value, dict):
         return value
     ((tag, content),) = value.items()
@@ -95,7 +96,8 @@ def decode(value: Any, archive: zipfile.ZipFile) -> Any:
             return np.lib.format.read_array(member, allow_pickle=False)
     if tag in TEXT_TYPES:
         return TEXT_TYPES[tag][1](content)
-    return put_together(tag, decode(content, archive))
+    parts = decode(content, archive, in_order)
+    return [item for _, item in parts] if tag == "dict" and in_order else put_together(tag, parts)
 
 
 def put_together(tag: str, parts: Any) -> Any:
@@ -178,8 +180,10 @@ def write(
         draft.unlink(missing_ok=True)
 
 
-def read(path: str | os.PathLike[str]) -> tuple[str, dict[str, Any], dict[str, Any], Any]:
-    """What `write` was given after the path."""
+def read(
+    path: str | os.PathLike[str], in_order: Collection[str]
+) -> tuple[str, dict[str, Any], dict[str, Any], Any]:
+    """What `write` was given after the path. `in_order` names the values whose Series become lists."""
     with open(path, "rb") as file:
         try:
             archive = zipfile.ZipFile(file)
@@ -192,8 +196,8 @@ def read(path: str | os.PathLike[str]) -> tuple[str, dict[str, Any], dict[str, A
                 raise ValueError(f"its format is {document['format']!r}")
             if document["version"] <= VERSION:
                 parameters, attributes = (
-                    {name: decode(value, archive) for name, value in document[section].items()}
-                    for section in ("parameters", "attributes")
+                    {name: decode(value, archive, name in in_order) for name, value in section.items()}
+                    for section in (document["parameters"], document["attributes"])
                 )
                 return str(document["class"]), parameters, attributes, document["metadata"]
         except ImportError:

@@ -273,3 +273,17 @@ def test_a_missing_folder_is_named(tmp_path):
 def test_a_parameter_may_be_any_kind_of_array(path):
     model = LogisticRegression(penalty_factor=pd.Index([1.0, 0.0, 2.0])).fit(X, y)
     assert_array_equal(reloaded(model, path).penalty_factor, [1, 0, 2])
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"Cs": pd.Series([1.0, 0.01, 0.1], index=[7, 0, 7])},
+        {"Cs": 2, "l1_ratios": pd.Series({"ridge": 0, "lasso": 1})},
+        {"Cs": 2, "cv": [(FRAME.job == "a", FRAME.job != "a")]},
+    ],
+    ids=["Cs", "l1_ratios", "cv"],
+)
+def test_a_series_that_is_read_in_order_can_be_fitted_with_again(path, parameters):
+    model = LogisticRegressionCV(**parameters).fit(X, y)
+    assert_array_equal(reloaded(model, path).fit(X, y).scores_, model.scores_)
