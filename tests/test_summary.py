@@ -253,3 +253,13 @@ def test_printing_tables_and_plots(classes):
     assert_allclose(plot.odds_ratios(summary, ax=ax).lines[0].get_xdata(), summary.odds_ratio.flat[1:3])
     with pytest.raises(ValueError, match="level"):
         summary.conf_int(95)
+
+
+@pytest.mark.parametrize("levels", [["a", "b", "c"], [7, 12, 30]], ids=["objects", "numbers"])
+def test_an_array_is_encoded_like_the_training_frame(levels):
+    X, y = make_data()
+    frame = pd.DataFrame({"x": X[:, 0], "kind": pd.Categorical(np.resize(levels, len(y)))})
+    model = LogisticRegression(penalty=None).fit(frame, y)
+    with pytest.warns(UserWarning, match="taken in order"):
+        summary = model.summary(frame.to_numpy(), y)
+    assert_allclose(summary.cov, model.summary(frame, y).cov)

@@ -73,10 +73,12 @@ class Summarising(LinearClassifier):
             raise ValueError(f"base_class is {base_class!r}, but the classes are {labels}.")
         base = 0 if base_class is None else labels.index(base_class)
         encoder = getattr(self, "encoder_", None)
+        reading = replace(settings.reading, learned=encoder)
+        if encoder and not encoder.passes_through:  # then arrays are encoded too, as in a prediction
+            reading = replace(reading, encoder=encoder)
 
-        def read(weights: Any, class_weight: Any = settings.reading.class_weight) -> Problem:
-            reading = replace(settings.reading, class_weight=class_weight, learned=encoder)
-            return read_problem(X, y, reading, weights, offset, trials)
+        def read(weights: Any, class_weight: Any = reading.class_weight) -> Problem:
+            return read_problem(X, y, replace(reading, class_weight=class_weight), weights, offset, trials)
 
         problem = read(sample_weight)
         warn_if_misaligned(X, groups=groups)
