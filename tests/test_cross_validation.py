@@ -271,3 +271,15 @@ def test_scoring_keeps_to_n_jobs(scoring, monkeypatch):
     X, y = make_data()
     LogisticRegressionCV(Cs=[1.0], scoring=scoring, n_jobs=1).fit(X, y).score(X, y)
     assert asked == {1}
+
+
+@pytest.mark.parametrize("counted", [False, True], ids=["labels", "trials"])
+def test_roc_auc_says_when_a_test_fold_has_one_class(counted):
+    X, rare = make_data()[0], np.arange(400) < 3
+    y, trials = (rare * 1, np.full(400, 2)) if counted else (np.where(rare, "fraud", "fine"), None)
+    with pytest.raises(ValueError, match="only one class.*fewer folds"):
+        LogisticRegressionCV(Cs=2, scoring="roc_auc").fit(X, y, trials=trials)
+    model = LogisticRegressionCV(Cs=2, scoring="roc_auc", cv=3).fit(X, y, trials=trials)
+    assert np.isfinite(model.scores_).all()
+    with pytest.raises(ValueError, match="only one class"):
+        model.score(X[3:], y[3:])

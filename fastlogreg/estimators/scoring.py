@@ -64,6 +64,13 @@ def neg_brier_score(margins: np.ndarray, truth: HeldOut) -> float:
 
 def area_under_roc(margins: np.ndarray, truth: HeldOut) -> float:
     require(margins.shape[1] == 1, "scoring", "roc_auc", "'roc_auc_ovr' or the like with over two classes")
+    counted = truth.codes if truth.weights is None else truth.codes[truth.weights > 0]
+    if counted.all() or not counted.any():
+        raise ValueError(
+            "scoring='roc_auc' is undefined, because the rows to score hold only one class with weight. "
+            "In cross-validation every test fold needs both: use fewer folds, stratified ones, or "
+            "scoring='neg_log_loss'."
+        )
     return roc_auc(truth.codes, margins[:, 0], sample_weight=truth.weights)
 
 
