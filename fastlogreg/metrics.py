@@ -157,10 +157,8 @@ def accuracy(
     """The share of rows predicted correctly. The parameters are those of `confusion_matrix`."""
     truth, predicted = match_labels(read_truth(y_true, sample_weight), y_pred, threshold, labels)
     right = truth.codes == predicted
-    return (
-        float(np.count_nonzero(right) if truth.weights is None else (truth.weights * right).sum())
-        / truth.total
-    )
+    weight_right = np.count_nonzero(right) if truth.weights is None else (truth.weights * right).sum()
+    return float(weight_right) / truth.total
 
 
 def report(
@@ -171,9 +169,8 @@ def report(
     counts = np.asarray(matrix)
     right, support, calls = counts.diagonal(), counts.sum(axis=1), counts.sum(axis=0)
     precision, recall, f1 = (right / np.where(n, n, 1) for n in (calls, support, (calls + support) / 2))
-    return Report(
-        np.asarray(matrix.labels), precision, recall, f1, support, float(right.sum() / support.sum())
-    )
+    share_right = float(right.sum() / support.sum())
+    return Report(np.asarray(matrix.labels), precision, recall, f1, support, share_right)
 
 
 def log_loss(y_true: Any, y_prob: Any, *, sample_weight: Any = None, labels: Any = None) -> float:
@@ -255,7 +252,9 @@ def _scores_by_class(
             raise ValueError(f"ROC needs rows of every class, but class {label!r} has none, or no weight.")
     if scores.ndim == 1:
         return truth, [(1, scores)]
-    return truth, list(enumerate(scores.T))[scores.shape[1] == 2 :]
+    if scores.shape[1] == 2:
+        return truth, [(1, scores[:, 1])]
+    return truth, list(enumerate(scores.T))
 
 
 def _area(is_positive: np.ndarray, scores: np.ndarray, weights: np.ndarray | None) -> float:

@@ -1,6 +1,5 @@
 """Plots of models and predictions. Each function draws on `ax`, or on a new figure, and returns the Axes."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -56,10 +55,6 @@ def _legend(ax: "Axes", **options: Any) -> None:
     legend = ax.legend(handles, ["name"] * len(handles), fontsize="small", **options)
     for text, handle in zip(legend.get_texts(), handles, strict=True):
         text.set(text=handle.get_label(), parse_math=False)
-
-
-def _by_class(names: Sequence[Any], classes: Sequence[Any]) -> list[str]:
-    return [f"{name} ({label})" for label in classes for name in names]
 
 
 def confusion_matrix(
@@ -148,9 +143,9 @@ def calibration_curve(
         _, ranks = np.unique(probabilities, return_inverse=True)  # tied rows share a bin
         mass = np.bincount(ranks, weights)
         groups = np.minimum((np.cumsum(mass) - mass / 2) / mass.sum() * bins, bins - 1).astype(int)[ranks]
-        total, predicted, observed = (
-            np.bincount(groups, weights * v) for v in (1, probabilities, is_positive)
-        )
+        total = np.bincount(groups, weights)
+        predicted = np.bincount(groups, weights * probabilities)
+        observed = np.bincount(groups, weights * is_positive)
         used = total > 0
         ax.plot(predicted[used] / total[used], observed[used] / total[used], "o-", label=title)
     top = min(1.0, 1.05 * max(ax.dataLim.x1, ax.dataLim.y1))
@@ -168,7 +163,7 @@ def _one_against_rest(
     truth, scores = match_scores(read_truth(y_true, sample_weight), y_score, labels, "The prediction")
     if len(truth.classes) == 2:
         return [(name or "", truth.codes == 1, scores if scores.ndim == 1 else scores[:, 1], truth.weights)]
-    titles = _by_class([name], truth.classes.tolist()) if name else map(str, truth.classes)
+    titles = [f"{name} ({label})" for label in truth.classes.tolist()] if name else map(str, truth.classes)
     return [(title, truth.codes == k, scores[:, k], truth.weights) for k, title in enumerate(titles)]
 
 
@@ -223,7 +218,7 @@ def odds_ratios(summary: Any, *, level: float = 0.95, ax: "Axes | None" = None) 
     ax = _axes(ax, height=min(1.2 + 0.12 * (ratios.size + len(names)), 40))
     for k, (ratio, (low, high)) in enumerate(zip(ratios, limits.transpose(0, 2, 1), strict=True)):
         rows = np.arange(len(names)) + 0.7 * ((k + 0.5) / len(ratios) - 0.5)
-        label = str(summary.classes[k - len(ratios)]) if len(ratios) > 1 else None
+        label = str(summary.classes[k + 1]) if len(ratios) > 1 else None
         (dots,) = ax.plot(np.where(np.isnan(low), np.nan, ratio), rows, "o", markersize=4, label=label)
         ax.hlines(rows, low, high, color=dots.get_color())
     for row in np.flatnonzero(np.isnan(limits).all(axis=(0, 2))):

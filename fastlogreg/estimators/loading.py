@@ -34,9 +34,9 @@ def load(path: str | os.PathLike[str]) -> Any:
     if kind not in MODELS:
         raise ValueError(f"{path} holds a {kind}, which this fastlogreg lacks. Upgrade fastlogreg.")
     model = MODELS[kind]()
-    strangers = (parameters.keys() - model.get_params()) | {n for n in attributes if not is_learned(n)}
-    if strangers:
-        raise ValueError(f"{path} sets {sorted(strangers)}, which this fastlogreg lacks. Upgrade fastlogreg.")
+    unknown = (parameters.keys() - model.get_params()) | {name for name in attributes if not is_learned(name)}
+    if unknown:
+        raise ValueError(f"{path} sets {sorted(unknown)}, which this fastlogreg lacks. Upgrade fastlogreg.")
     model.set_params(**parameters)._adopt(attributes | {"metadata_": metadata})
     try:
         model._check_fitted()

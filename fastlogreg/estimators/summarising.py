@@ -24,6 +24,7 @@ PENALISED = (
     "This model is penalised, and standard errors and p-values are not valid for shrunken coefficients. "
     "Fit LogisticRegression(penalty=None) and call summary on that."
 )
+TOO_FEW_TO_CLUSTER = "Clustered errors need at least 2 groups, and more rows than parameters."
 
 
 class Summarising(LinearClassifier):
@@ -68,7 +69,8 @@ class Summarising(LinearClassifier):
             raise ValueError("This model was fitted with an offset, so summary needs it too: pass offset=.")
         check_weight_type(weight_type, sample_weight)
         reweighted = weight_type == "sampling" or settings.reading.class_weight is not None
-        cov, labels = covariance_type(cov, groups, reweighted), np.asarray(self.classes_).tolist()
+        cov = covariance_type(cov, groups, reweighted)
+        labels = np.asarray(self.classes_).tolist()
         if base_class is not None and base_class not in labels:
             raise ValueError(f"base_class is {base_class!r}, but the classes are {labels}.")
         base = 0 if base_class is None else labels.index(base_class)
@@ -94,9 +96,7 @@ class Summarising(LinearClassifier):
             if clusters is not None:
                 meat, n_groups = cluster_products(rows, at, clusters)  # type: ignore[arg-type]
                 if n_groups < 2 or n_obs <= found.rank:
-                    raise ValueError(
-                        "Clustered errors need at least 2 groups, and more rows than parameters."
-                    )
+                    raise ValueError(TOO_FEW_TO_CLUSTER)
                 meat *= n_groups / (n_groups - 1) * (n_obs - 1) / (n_obs - found.rank)
             elif cov == "robust" and weight_type == "frequency":
                 # A row seen f times adds its squared gradient f times, as one row of weight √f does.
@@ -116,7 +116,7 @@ class Summarising(LinearClassifier):
         covariance[invalid], covariance[:, invalid] = np.nan, np.nan
         names = ["intercept"] * rows.has_intercept + coefficient_names(encoder, rows.n_features).tolist()
         shape = (len(names),) if len(labels) == 2 else (len(labels) - 1, len(names))
-        best = saturated_loss(y, sample_weight, trials, settings.reading.class_weight)
+        saturated = saturated_loss(y, sample_weight, trials, settings.reading.class_weight)
         constant = 0 if reweighted else log_arrangements(y, sample_weight, trials)
         return Summary(
             names=np.array(names, object),
@@ -127,8 +127,8 @@ class Summarising(LinearClassifier):
             cov_type=cov,
             log_likelihood=constant - found.loss,
             null_log_likelihood=constant - baseline,
-            deviance=2 * (found.loss - best),
-            null_deviance=2 * (baseline - best),
+            deviance=2 * (found.loss - saturated),
+            null_deviance=2 * (baseline - saturated),
             is_pseudo_likelihood=reweighted,
             n_obs=n_obs,
             n_parameters=found.rank,

@@ -61,7 +61,8 @@ class Inverse(NamedTuple):
 
 
 def invert(hessian: np.ndarray) -> Inverse:
-    scale, null = 1 / np.sqrt(np.where(hessian.diagonal() > 0, hessian.diagonal(), 1)), null_space(hessian)
+    scale = 1 / np.sqrt(np.where(hessian.diagonal() > 0, hessian.diagonal(), 1))
+    null = null_space(hessian)
     projection = null @ null.T
     factor = scipy.linalg.cho_factor(hessian * scale * scale[:, None] + projection)
     inverse = scipy.linalg.cho_solve(factor, np.eye(len(scale))) - projection
@@ -113,7 +114,8 @@ def information(terms: Terms, coef: np.ndarray, unit_weight: float) -> Informati
         # A direction that only the saturated rows can see has separated them; one that none sees is an alias.
         everywhere = inverse
         if at.saturated:
-            everywhere = invert(terms.part(rows.evaluate(np.zeros_like(coef), True).curvature.matrix()))
+            at_zero = rows.evaluate(np.zeros_like(coef), with_matrix=True)
+            everywhere = invert(terms.part(at_zero.curvature.matrix()))
         unexplained = slope + hessian @ step.ravel()[used]
         refuse_if_far(unexplained @ everywhere.matrix @ unexplained)
         reasons[inverse.undetermined(terms)] = "separated"

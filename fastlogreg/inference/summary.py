@@ -99,7 +99,8 @@ class Summary:
         if len(self.classes) > 2:
             keys = {"class": self.classes[1:].repeat(len(self.names)).tolist()} | keys
         figures = {name: values.ravel() for name, values in self._figures(level).items()}
-        frame = nw.from_dict(keys | figures | {"reason": self.reasons.ravel().tolist()}, backend=backend)  # type: ignore[arg-type]
+        columns = keys | figures | {"reason": self.reasons.ravel().tolist()}
+        frame = nw.from_dict(columns, backend=backend)  # type: ignore[arg-type]
         return nw.maybe_set_index(frame, list(keys)).to_native()
 
     def __repr__(self) -> str:
@@ -114,7 +115,9 @@ class Summary:
             for name, *figures, reason in lines:
                 cells = [name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), reason]
                 text.append("  ".join(cells).rstrip())
-        return "\n".join(text + [""] * bool(self._notes()) + self._notes())
+        if notes := self._notes():
+            text += ["", *notes]
+        return "\n".join(text)
 
     def _repr_html_(self) -> str:
         def row(tag: str, cells: list[str]) -> str:

@@ -55,7 +55,7 @@ class Encoder(TransformerMixin, BaseEstimator):
         The input column behind each output column.
     """
 
-    _labels: Sequence[str] = ()
+    _labels: Sequence[str] = ()  # the reprs of a training frame's column labels, if those are not strings
 
     def __init__(
         self,
@@ -141,9 +141,8 @@ class Encoder(TransformerMixin, BaseEstimator):
         if shrinks and layout.is_plain and set(table.kinds(positions)) == {Kind.NUMBER}:
             with suppress(ValueError):  # a gap or a bad value, which `_code` fills or names
                 parts = (DenseMatrix(part, n_jobs) for part in table.stretches(positions))
-                return np.vstack([part.predict(coef, np.zeros(len(coef))) for part in parts]), np.eye(
-                    len(coef)
-                )
+                stacked = np.vstack([part.predict(coef, np.zeros(len(coef))) for part in parts])
+                return stacked, np.eye(len(coef))
         coded = self._code(table, positions)
         if layout.is_plain:
             return coded.numbers, coef
@@ -192,7 +191,8 @@ class Encoder(TransformerMixin, BaseEstimator):
         if not isinstance(self.reference, Mapping | None):
             raise ValueError(f"reference must be a dict from column to level, got {self.reference!r}.")
         listed = self.categorical
-        if listed != "auto" if isinstance(listed, str) else not np.iterable(listed):
+        valid = listed == "auto" if isinstance(listed, str) else np.iterable(listed)
+        if not valid:
             raise ValueError(f'categorical must be "auto" or a list of columns, got {listed!r}.')
 
     def _declared(self) -> list[Any]:
@@ -241,9 +241,8 @@ class Encoder(TransformerMixin, BaseEstimator):
                         f"or confirm this with `Encoder(categorical=[{name!r}])`."
                     )
             elif self.missing == "indicator":
-                features.append(
-                    Numeric(name, seen.total / seen.weight if seen.weight else 0.0, seen.gaps > 0)
-                )
+                mean = seen.total / seen.weight if seen.weight else 0.0
+                features.append(Numeric(name, fill=mean, flagged=seen.gaps > 0))
             elif seen.gaps and columns is None:
                 raise missing_number(name, seen.gaps)
             else:

@@ -51,10 +51,10 @@ def is_dask(X: Any) -> bool:
     return type(X) is not np.ndarray and hasattr(type(X), "to_delayed")
 
 
-def refuse_dask(X: Any, user: str, remedy: str) -> None:
+def refuse_dask(X: Any, subject: str, remedy: str) -> None:
     """NumPy would otherwise load it all, and drop its column names."""
     if is_dask(X):
-        raise ValueError(f"{user} needs X in memory, but it is a Dask collection. {remedy}")
+        raise ValueError(f"{subject} needs X in memory, but it is a Dask collection. {remedy}")
 
 
 def warn_if_misaligned(X: Any, **per_row: Any) -> None:
@@ -293,9 +293,8 @@ class PolarsTable(_TypedTable):
         values = column.unique().drop_nulls()
         if not len(values):
             return np.zeros(self.n_rows, np.intp), [None]
-        codes = column.to_physical().replace_strict(
-            values.to_physical(), np.arange(1, len(values) + 1), default=0
-        )
+        value_codes = np.arange(1, len(values) + 1)
+        codes = column.to_physical().replace_strict(values.to_physical(), value_codes, default=0)
         return codes.to_numpy(), [None, *values.to_list()]
 
     def rows(self, positions: Sequence[int]) -> Iterable[Sequence[Any]]:
@@ -315,9 +314,8 @@ class ArrowTable(_TypedTable):
         return block
 
     def stretches(self, positions: Sequence[int]) -> Iterable[np.ndarray]:
-        return _side_by_side(
-            [self.native.column(j).cast("float64", safe=False).to_numpy() for j in positions]
-        )
+        columns = [self.native.column(j).cast("float64", safe=False).to_numpy() for j in positions]
+        return _side_by_side(columns)
 
     def factorize(self, position: int) -> Factors:
         if not self.n_rows:  # Arrow cannot combine zero chunks of every type

@@ -77,11 +77,8 @@ class Layout:
         if self.is_plain:
             return coded.numbers
         matrix = self._dense(coded) if self.is_dense else self._sparse(coded)
-        averaged = [
-            (f, start)
-            for f, start in self.categorical
-            if f.name in coded.unseen and f.width <= _WIDEST_AVERAGE
-        ]
+        with_unseen = [(f, start) for f, start in self.categorical if f.name in coded.unseen]
+        averaged = [(f, start) for f, start in with_unseen if f.width <= _WIDEST_AVERAGE]
         if not averaged:
             return matrix
         where = sp.csr_array(np.column_stack([coded.codes[f.name] == UNSEEN for f, _ in averaged]))

@@ -41,10 +41,9 @@ class Levels:
         step = 1 + len(strings) // _LEVELS_INSPECTED
         sample = [level.strip() for level in islice(strings, 0, None, step)]
         for meaning, pattern in _DISGUISES.items():
-            if sample and sum(bool(pattern.fullmatch(s)) for s in sample) >= _NEARLY_ALL * len(sample):
-                return (
-                    f"strings that look like {meaning}, such as {next(filter(pattern.fullmatch, sample))!r}"
-                )
+            matches = list(filter(pattern.fullmatch, sample))
+            if matches and len(matches) >= _NEARLY_ALL * len(sample):
+                return f"strings that look like {meaning}, such as {matches[0]!r}"
         rows = sum(self.rows[level] for level in strings)
         if rows >= _ROWS_TO_JUDGE and len(strings) >= _NEARLY_ALL * rows:
             return f"strings that are nearly all distinct ({len(strings):,} in {rows:,} rows)"
