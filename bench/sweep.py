@@ -50,13 +50,13 @@ def timed(call: Call, at_least: float = 0) -> Timing:
     answers: deque[Any] = deque(maxlen=1)
     # Timer turns off the garbage collector, whose pauses would fall on either side at random.
     timer = Timer(lambda: answers.append(call()))
+    if at_least and joblib.cpu_count() > 1:
+        time.sleep(PAUSE_SECONDS)
     while not times or sum(times) < at_least or (at_least and len(times) == 1 and times[0] < TRUSTED_SECONDS):
         with install_recorder("numba:compiler_lock") as compiling:
             seconds = timer.timeit(1)
         if not compiling.buffer:
             times.append(seconds)
-    if at_least and joblib.cpu_count() > 1:
-        time.sleep(PAUSE_SECONDS)
     return Timing(min(times), answers[0])
 
 

@@ -8,6 +8,7 @@ import ctypes
 import multiprocessing
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -25,6 +26,9 @@ from fastlogreg.kernels.jit import inlined, kernel
 
 # Matrix entries that a thread must have to repay waking it, which on busy cores can take milliseconds.
 WORK_PER_BLOCK = 400_000
+# A thread that finds its core taken, as by the idle threads that spin after a BLAS call, holds a pass up for
+# a time slice, which is longer than this. The pool then rests for a multiple of that wait, up to a limit.
+STALL_SECONDS, REST_RATIO, LONGEST_REST = 0.003, 4, 0.1
 
 INDEX = ir.IntType(64)
 BLOCK_CALL = ir.FunctionType(ir.VoidType(), [INDEX, INDEX])
@@ -71,6 +75,7 @@ class Process:
 
     forked = False  # OpenMP kills or hangs a forked child that enters a parallel region after its parent did
     pool_lock = threading.Lock()  # the workqueue layer aborts if two threads enter at once
+    resting_until = 0.0
     blas_lock = threading.Lock()
     blas_holders: set[object] = set()
     blas_limit: Any = None
@@ -142,7 +147,8 @@ class parallel:
         self.addresses: dict[bytes, int] = {}
 
     def __call__(self, n_blocks: int, *args: Any) -> None:
-        if n_blocks == 1 or Process.forked or not Process.pool_lock.acquire(blocking=False):
+        alone = n_blocks == 1 or Process.forked or time.monotonic() < Process.resting_until
+        if alone or not Process.pool_lock.acquire(blocking=False):
             for block in range(n_blocks):
                 self.serial(block, n_blocks, *args)
             return
@@ -151,7 +157,10 @@ class parallel:
             address, hosts_threads = self.address(args), numba.get_num_threads()
             try:
                 numba.set_num_threads(min(n_blocks, numba.config.NUMBA_NUM_THREADS))
-                launch((address, n_blocks, args))
+                began = time.monotonic()
+                unhelped = launch((address, n_blocks, args))
+                if unhelped and (seconds := time.monotonic() - began) > STALL_SECONDS:
+                    Process.resting_until = began + seconds + min(REST_RATIO * seconds, LONGEST_REST)
             finally:
                 numba.set_num_threads(hosts_threads)
         finally:
@@ -170,7 +179,7 @@ class parallel:
 
 @intrinsic
 def as_closure(typing: Any, job: Any) -> Any:
-    """For `(address, n_blocks, args)`: a function of `(data, block)` that runs one block, and its `data`."""
+    """For `(address, n_blocks, args)`: a function of `(data, block)`, its `data`, and a counter at zero."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         data = cgutils.alloca_once_value(builder, values[0])
@@ -185,10 +194,11 @@ def as_closure(typing: Any, job: Any) -> Any:
         arguments = [function.args[1], n_blocks, *cgutils.unpack_tuple(body, args)]
         context.call_conv.call_function(body, callee, types.none, kinds, arguments)
         body.ret_void()
-        pointers = [builder.ptrtoint(pointer, INDEX) for pointer in (function, data)]
+        counter = cgutils.alloca_once_value(builder, INDEX(0))
+        pointers = [builder.ptrtoint(pointer, INDEX) for pointer in (function, data, counter)]
         return context.make_tuple(builder, signature.return_type, pointers)
 
-    return types.UniTuple(types.int64, 2)(job), generate
+    return types.UniTuple(types.int64, 3)(job), generate
 
 
 @intrinsic
@@ -200,11 +210,33 @@ def run_block(typing: Any, function: Any, data: Any, block: Any) -> Any:
     return types.int64(types.int64, types.int64, types.int64), generate
 
 
-def run_blocks(function: int, data: int, n_blocks: int) -> int:
-    done = 0  # a result keeps the call from being removed as dead code
-    for block in numba.prange(n_blocks):
+@intrinsic
+def take_ticket(typing: Any, counter: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer = builder.inttoptr(values[0], INDEX.as_pointer())
+        return builder.atomic_rmw("add", pointer, INDEX(1), "monotonic")
+
+    return types.int64(types.int64), generate
+
+
+@inlined
+def take_blocks(function: int, data: int, counter: int, n_blocks: int) -> int:
+    """Run blocks until none is left, so that a late thread delays no work. Returns how many."""
+    done = 0
+    for _ in range(n_blocks):
+        block = take_ticket(counter)
+        if block >= n_blocks:
+            break
         done += run_block(function, data, block)
     return done
+
+
+def run_blocks(function: int, data: int, counter: int, n_blocks: int) -> int:
+    """Returns whether one thread ran them all."""
+    unhelped = 0
+    for _ in numba.prange(n_blocks):
+        unhelped += take_blocks(function, data, counter, n_blocks) // n_blocks
+    return unhelped
 
 
 run_blocks = kernel(run_blocks, parallel=True, _nrt=True)
@@ -212,8 +244,8 @@ run_blocks = kernel(run_blocks, parallel=True, _nrt=True)
 
 @kernel
 def launch(job: tuple[int, int, tuple[Any, ...]]) -> int:
-    function, data = as_closure(job)
-    return run_blocks(function, data, job[1])
+    function, data, counter = as_closure(job)
+    return run_blocks(function, data, counter, job[1])
 
 
 def compile_launches() -> None:
