@@ -9,8 +9,8 @@ import numpy as np
 import scipy.sparse as sp
 
 from fastlogreg.compat import ConvergenceWarning
+from fastlogreg.estimators.cross_validation import LogisticRegressionCV
 from fastlogreg.estimators.logistic import LogisticRegression
-from fastlogreg.estimators.path import regularization_path
 from fastlogreg.functions import sigmoid
 from fastlogreg.kernels.passes import add_blocks
 from fastlogreg.kernels.threads import compile_launches
@@ -76,4 +76,4 @@ def exercise(X: Any, n_classes: int, rng: np.random.Generator) -> None:
         LogisticRegression(solver="sgd", batch_size=len(y), max_iter=MOST_EPOCHS).fit(X, y)
         by_column = X if sp.issparse(X) else np.asfortranarray(X)  # as data frames are
         LogisticRegression(max_iter=MOST_ITERATIONS).fit_batches(lambda: [(X, y), (by_column, y)])
-        regularization_path(X, y, 0.0, NEIGHBOURING_CS, max_iter=MOST_ITERATIONS)
+        LogisticRegressionCV(Cs=NEIGHBOURING_CS, cv=2, max_iter=MOST_ITERATIONS).fit(X, y)

@@ -1,5 +1,7 @@
 """The compiled passes against mpmath and NumPy. CI runs this file with bounds checks too."""
 
+from types import SimpleNamespace
+
 import mpmath
 import numba
 import numpy as np
@@ -11,6 +13,7 @@ from scipy.special import expit, log_softmax, softmax
 from fastlogreg import LogisticRegression, log_sigmoid, loss_and_gradient, sigmoid
 from fastlogreg.data.memory import MemoryRows, make_target
 from fastlogreg.data.sparse import SparseMatrix
+from fastlogreg.kernels import threads
 from tests.reference import class_scores, gradient, objective
 
 FEW_ULP = 4
@@ -126,7 +129,15 @@ def unsorted_with_duplicates(X):
     return sp.csr_array((twice.data, columns[twice.indices], twice.indptr), X.shape)
 
 
+def unaligned(X):
+    moved = np.ndarray(X.shape, X.dtype, bytearray(X.nbytes + 1), offset=1)
+    moved[:] = X
+    return moved
+
+
 LAYOUTS = {
+    "unaligned": unaligned,
+    "unaligned F": lambda X: unaligned(X.T).T,
     "C": np.ascontiguousarray,
     "F": np.asfortranarray,
     "some rows": lambda X: np.repeat(X, 2, axis=0)[::2],
@@ -279,6 +290,32 @@ def test_other_dtypes_give_the_same_loss_and_predictions(dtype):
     assert_close(slope, gradient(as_array(X), y, coef, 0.5)[0])
     logs = log_softmax(class_scores(as_array(X), coef, 0.5), axis=1)
     assert_close(model_of(coef, np.r_[0.5]).predict_log_proba(X), logs)
+
+
+def test_an_unaligned_array_is_not_copied():
+    X = unaligned(np.ones((100, 3)))
+    assert not X.flags.aligned
+    assert np.shares_memory(MemoryRows.of(X, make_target(X[:, 0], None, None, 2), 2, True, 1).matrix.array, X)
+
+
+def test_a_pool_that_gave_no_help_rests_and_the_answer_stays_the_same(monkeypatch):
+    case, launches = Case(LAYOUTS["C"], (40_003, 21), 2, n_jobs=2), []
+    if case.rows.matrix.block_count(1) == 1:
+        pytest.skip("needs two cores")
+    launch, clock = threads.launch, SimpleNamespace(now=1.0)
+
+    def stalled(job):
+        launches.append(launch(job))
+        clock.now += 0.008
+        return True
+
+    monkeypatch.setattr(threads, "launch", stalled)
+    monkeypatch.setattr(threads, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(threads.Process, "resting_until", 0.0)
+    for wait, expected in ((0, 1), (0.01, 1), (0.1, 2)):
+        clock.now += wait
+        assert_array_equal(case.rows.evaluate(case.coef).gradient, case.at.gradient)
+        assert len(launches) == expected
 
 
 def test_float32_is_summed_in_float64():

@@ -10,27 +10,31 @@ from fastlogreg.data.matrix import LARGEST_VALUE, Matrix, aligned_zeros, read_on
 from fastlogreg.kernels.selection import take_dense
 from fastlogreg.kernels.simd import LANES, padded
 from fastlogreg.kernels.threads import block_count
-from fastlogreg.kernels.tiles import Dense, InPlace, Sparse
+from fastlogreg.kernels.tiles import BOUNDED_ROWS, Dense, InColumns, InRows, Sparse
 
 # Float64 entries in a tile that stays in the first-level cache, and the most in any tile.
 SMALL_TILE, LARGE_TILE = 1280, 2**18
 MOST_TILE_ROWS = 256
 # Rows that are read in place are fetched as several streams, each of which should span a page or more.
-IN_PLACE_TILE = 4096
+IN_ROWS_TILE = 4096
+# Columns that are read in place stream best in runs of several pages, if the second-level cache holds them.
+IN_COLUMNS_TILE, SHORTEST_RUN, LONGEST_RUN = 2**16, 512, 2048
 # Column-major input needs runs this long to stream well; several outputs need this many rows to reuse loads.
 COLUMN_RUN, PRODUCT_ROWS = 128, 64
 SCAN_ENTRIES = 2**20
-# An entry picked out of a row costs a cache line.
+# An entry picked out of a row or column costs a cache line.
 SCATTERED_COST = 8
 
 
 def in_lines(X: np.ndarray) -> tuple[np.ndarray, bool]:
-    """X or its transpose, with contiguous lines at a fixed distance, and whether those lines are rows."""
-    if X.flags.aligned:
-        for lines, by_row in ((X, True), (X.T, False)):
-            step, inner = lines.strides
-            if lines.flags.c_contiguous or (inner == X.itemsize and step > 0 and step % inner == 0):
-                return lines, by_row
+    """X or its transpose, with contiguous lines at a fixed distance, and whether those lines are rows.
+
+    They need not be aligned: blocks that Dask has received are not, and 64-bit processors do not mind.
+    """
+    for lines, by_row in ((X, True), (X.T, False)):
+        step, inner = lines.strides
+        if lines.flags.c_contiguous or (inner == X.itemsize and step > 0 and step % inner == 0):
+            return lines, by_row
     return np.array(X, order="C"), True
 
 
@@ -63,17 +67,18 @@ class DenseMatrix(Matrix):
         few.sort(axis=0)
         return few[len(rows) // 2].astype(np.float64)
 
-    def storage_for(self, n_outputs: int) -> Dense:
-        return InPlace(*self.storage) if n_outputs == 1 and self.storage.by_row else self.storage
+    def reader(self, n_outputs: int) -> tuple[Dense, int, tuple[int, int]]:
+        if n_outputs > 1:
+            return super().reader(n_outputs)
+        if self.storage.by_row:
+            rows = min(IN_ROWS_TILE // self.width, BOUNDED_ROWS)
+        else:
+            rows = min(max(IN_COLUMNS_TILE // self.width, SHORTEST_RUN), LONGEST_RUN)
+        kind = InRows if self.storage.by_row else InColumns
+        return kind(*self.storage), padded(max(1, min(rows, self.n_rows))), (0, 0)
 
     def tile_shape(self, n_outputs: int) -> tuple[int, tuple[int, int]]:
-        if not self.storage.by_row:
-            run = COLUMN_RUN
-        elif n_outputs > 1:
-            run = PRODUCT_ROWS
-        else:  # a longer tile would loosen `reach`, which sums over it
-            run = min(IN_PLACE_TILE // self.width, COLUMN_RUN)
-        wanted = max(SMALL_TILE // self.width, run)
+        wanted = max(SMALL_TILE // self.width, PRODUCT_ROWS if self.storage.by_row else COLUMN_RUN)
         rows = padded(max(1, min(wanted, LARGE_TILE // self.width, MOST_TILE_ROWS, self.n_rows)))
         return rows, (rows, self.width) if self.storage.by_row else (self.width, rows)
 
@@ -91,16 +96,16 @@ class DenseMatrix(Matrix):
     def costs(self, n_outputs: int) -> tuple[float, float]:
         width = self.width
         gather = 20 if self.storage.by_row else 100
-        return self.n_rows * (width * (2.5 * n_outputs + 14) + 60 * n_outputs), width * (
-            width / 2 + 2 * LANES + gather
-        ) + 100
+        row_cost = width * (2.5 * n_outputs + 14) + 60 * n_outputs
+        return self.n_rows * row_cost, width * (width / 2 + 2 * LANES + gather) + 100
 
     def take(self, rows: np.ndarray | None, columns: np.ndarray | None) -> Self:
         rows = np.arange(self.n_rows) if rows is None else rows
         columns = np.arange(self.n_features) if columns is None else columns
         out = np.empty((len(rows), len(columns)), self.array.dtype, order="C" if self.storage.by_row else "F")
+        whole_lines = len(columns) == self.n_features if self.storage.by_row else len(rows) == self.n_rows
         take_dense(
-            block_count(out.size * (1 if len(columns) == self.n_features else SCATTERED_COST), self.n_jobs),
+            block_count(out.size * (1 if whole_lines else SCATTERED_COST), self.n_jobs),
             self.storage,
             rows,
             columns,
@@ -111,15 +116,9 @@ class DenseMatrix(Matrix):
     @cached_property
     def by_column(self) -> tuple[Sparse, np.ndarray]:
         values = np.subtract(self.array.T, self.centre[:, None], order="C").ravel()
-        rows = np.tile(np.arange(self.n_rows, dtype=np.uint32), self.n_features)
         starts = np.arange(self.n_features + 1, dtype=np.uint64) * np.uint64(self.n_rows)
         copy = Sparse(
-            read_only(values),
-            read_only(rows),
-            starts,
-            self.n_features,
-            self.n_rows,
-            float(self.has_intercept),
+            read_only(values), None, starts, self.n_features, self.n_rows, float(self.has_intercept)
         )
         return copy, np.arange(self.n_features)
 

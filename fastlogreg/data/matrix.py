@@ -75,9 +75,9 @@ class Matrix(ABC):
     def tile_shape(self, n_outputs: int) -> tuple[int, tuple[int, int]]:
         """The rows in a tile, and the shape of its scratch space."""
 
-    def storage_for(self, n_outputs: int) -> Any:
-        """The storage as a pass with this many outputs reads it."""
-        return self.storage
+    def reader(self, n_outputs: int) -> tuple[Any, int, tuple[int, int]]:
+        """The storage as a pass with this many outputs reads it, and its `tile_shape`."""
+        return self.storage, *self.tile_shape(n_outputs)
 
     @abstractmethod
     def packed_shape(self, n_outputs: int) -> tuple[int, ...]:
@@ -125,10 +125,9 @@ class Matrix(ABC):
     def scratch(self, n_outputs: int) -> tuple[int, Any, np.ndarray, np.ndarray]:
         """The first arguments of every pass: the number of blocks, the storage, tiles and work space."""
         if n_outputs not in self._scratch:
-            n_blocks, (tile_rows, shape) = self.block_count(n_outputs), self.tile_shape(n_outputs)
+            n_blocks, (storage, tile_rows, shape) = self.block_count(n_outputs), self.reader(n_outputs)
             work = aligned_zeros(n_blocks, SPARE_ROWS + n_outputs, tile_rows)
-            tiles = aligned_zeros(n_blocks, *shape)
-            self._scratch[n_outputs] = n_blocks, self.storage_for(n_outputs), tiles, work
+            self._scratch[n_outputs] = n_blocks, storage, aligned_zeros(n_blocks, *shape), work
         return self._scratch[n_outputs]
 
     def new_sums(self, n_outputs: int) -> np.ndarray:
@@ -176,10 +175,8 @@ class Matrix(ABC):
     def norms(self, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`1 + scales @ x²` for each row, and each column's reach."""
         scratch, norms = self.scratch(1), np.empty(self.n_rows, np.float32)
-        largest, padded = (
-            np.zeros((scratch[0], 2, self.packed_shape(1)[-1])),
-            np.zeros((1, self.n_features + 1)),
-        )
+        largest = np.zeros((scratch[0], 2, self.packed_shape(1)[-1]))
+        padded = np.zeros((1, self.n_features + 1))
         padded[0, :-1] = scales
         passes.survey(*scratch, self.pack(padded), norms, largest)
         return norms, np.sqrt(largest[:, 0, : self.n_features + 1].max(axis=0))

@@ -19,13 +19,16 @@ from fastlogreg.data.rows import Curvature, Evaluation, Meter, Rows
 from fastlogreg.data.scores import row_products
 from fastlogreg.data.sparse import SparseMatrix
 from fastlogreg.kernels import passes
-from fastlogreg.kernels.hessian import BATCH_ROWS, assemble, outer_products
+from fastlogreg.kernels.hessian import assemble, outer_products
 from fastlogreg.kernels.link import SATURATED, Target
 from fastlogreg.kernels.selection import pick_rows
 from fastlogreg.kernels.simd import padded
 from fastlogreg.kernels.threads import block_count
 
 MEDIAN_ROWS = 15
+# The most rows gathered for each product of a Hessian: enough to amortise reading and writing the sum, which
+# takes longer once it outgrows the caches.
+BATCH_ROWS, WIDTH_PER_EXTRA_ROW = 104, 8
 CLASS_PAIR = np.zeros((1, 2), np.intp)
 # With fewer rows nothing is sampled, so leverage is not worth judging.
 SAMPLED_FROM = 2 * PEEK_ROWS
@@ -259,6 +262,7 @@ class MemoryCurvature(Curvature):
         n_blocks = block_count(work, rows.matrix.n_jobs) if work > 4 * len(pairs) * width**2 / 16 else 1
         sums = aligned_zeros(len(pairs), -(-n_blocks // len(pairs)), width, width)
         threshold = 0.0 if n_terms == all_terms else self.threshold(n_terms)
+        batch_rows = BATCH_ROWS + width // WIDTH_PER_EXTRA_ROW
         outer_products(
             n_blocks,
             rows.matrix.storage,
@@ -268,9 +272,9 @@ class MemoryCurvature(Curvature):
             pairs,
             threshold,
             threshold > 0 and not lower_bound,
-            np.empty((n_blocks, BATCH_ROWS), np.intp),
-            np.empty((n_blocks, BATCH_ROWS)),
-            aligned_zeros(n_blocks, BATCH_ROWS, width),
+            np.empty((n_blocks, batch_rows), np.intp),
+            np.empty((n_blocks, batch_rows)),
+            aligned_zeros(n_blocks, batch_rows, width),
             sums,
         )
         rows.meter.entries += rows.n_entries * min(1, n_terms / max(1, rows.n_rows))

@@ -24,14 +24,14 @@ class SeveralModels:
     def evaluate(self, coefs: np.ndarray) -> Evaluations:
         """`coefs` has a row for each model."""
         rows, matrix, n_models = self.rows, self.rows.matrix, len(coefs)
-        gradients = matrix.new_sums(n_models)
-        totals = np.empty((len(gradients), n_models, 2))
-        n_blocks, _, *scratch = matrix.scratch(n_models)  # a lone model is too rare to compile apart
+        coefs = coefs if n_models > 1 else coefs[[0, 0]]  # a lone model is too rare to compile apart
+        gradients = matrix.new_sums(len(coefs))
+        totals = np.empty((len(gradients), len(coefs), 2))
         packed, least = matrix.pack(coefs), self.least.state[0]
-        evaluate_several(n_blocks, matrix.storage, *scratch, rows.target, packed, least, gradients, totals)
+        evaluate_several(*matrix.scratch(len(coefs)), rows.target, packed, least, gradients, totals)
         rows.meter.entries += rows.n_entries
-        losses, curvatures = totals.sum(axis=0).T
-        return Evaluations(losses, matrix.total(gradients), curvatures)
+        losses, curvatures = totals.sum(axis=0)[:n_models].T
+        return Evaluations(losses, matrix.total(gradients)[:n_models], curvatures)
 
 
 def gradients_of_all(rows: MemoryRows, subset: MemoryRows, coefs: np.ndarray) -> np.ndarray:

@@ -1,14 +1,11 @@
 """Coordinate descent on the loss's quadratic model, column by column, without a Hessian.
 
-`moves[k, i]` holds the change so far in row i's margin for output k, and beside it that row's curvature, or
-with several classes its weighted probability. `mean_moves[i]` is the classes' mean change, by probability.
-With one output the intercept stays out of `moves`, and follows each column so as to centre it.
+With one output the intercept stays out of the rows' moves, and follows each column so as to centre it.
 """
 
 from typing import NamedTuple
 
 import numpy as np
-from numba import uint64
 
 from fastlogreg.kernels.jit import inlined, kernel
 from fastlogreg.kernels.quadratic import best_coordinate
@@ -30,29 +27,44 @@ class Coordinates(NamedTuple):
     upper: np.ndarray
 
 
+class RowState(NamedTuple):
+    moves: np.ndarray  # outputs × rows: the change so far in each margin
+    curvatures: np.ndarray  # likewise; with several classes, the weighted probabilities
+    mean_moves: np.ndarray  # over each row's classes, by probability
+
+
+@inlined
+def row_of(rows: np.ndarray | None, start: int, place: int) -> int:
+    """The row of an entry of the column that begins at `start`."""
+    if rows is None:
+        return place
+    return rows[start + place]
+
+
+@inlined
+def extent(columns: Sparse, column: int) -> tuple[int, int]:
+    return columns.starts[column], columns.starts[column + 1] - columns.starts[column]
+
+
 @kernel
 def sweep_binary(
-    columns: Sparse,
-    c: Coordinates,
-    order: np.ndarray,
-    total_curvature: float,
-    x: np.ndarray,
-    moves: np.ndarray,
+    columns: Sparse, c: Coordinates, order: np.ndarray, total_curvature: float, x: np.ndarray, rows: RowState
 ) -> None:
     """The last entry of `x` is the intercept, which is at its best for the others and stays so."""
-    pairs = moves[0]
+    moves, curvatures = rows.moves[0], rows.curvatures[0]
     for a in order:
-        start, stop = columns.starts[c.column[a]], columns.starts[c.column[a] + 1]
-        slope = 0.0
-        for entry in range(start, stop):
-            i = columns.columns[entry]
-            slope += value_at(columns.values, entry) * pairs[i, 0] * pairs[i, 1]
+        (start, length), slope = extent(columns, c.column[a]), 0.0
+        for place in range(length):
+            i = row_of(columns.columns, start, place)
+            slope += value_at(columns.values, start + place) * moves[i] * curvatures[i]
         slope += c.gradient[a] + c.l2[a] * x[a] + (x[-1] - c.start[-1]) * c.mean[a] * total_curvature
         change = move_coordinate(c, a, slope, x)
         if change:
             x[-1] -= change * c.mean[a]
-            for entry in range(start, stop):
-                pairs[columns.columns[entry], 0] += change * value_at(columns.values, entry)
+            for place in range(length):
+                moves[row_of(columns.columns, start, place)] += change * value_at(
+                    columns.values, start + place
+                )
 
 
 @kernel
@@ -62,28 +74,32 @@ def sweep_softmax(
     order: np.ndarray,
     probabilities: np.ndarray,
     x: np.ndarray,
-    moves: np.ndarray,
-    mean_moves: np.ndarray,
+    rows: RowState,
 ) -> None:
+    mean_moves = rows.mean_moves
     for a in order:
-        pairs, shares, slope = moves[c.output[a]], probabilities[c.output[a]], 0.0
+        k, slope = c.output[a], 0.0
+        moves, curvatures, shares = rows.moves[k], rows.curvatures[k], probabilities[k]
         if c.column[a] < 0:
-            for i in range(len(pairs)):
-                slope += pairs[i, 1] * (pairs[i, 0] - mean_moves[i])
+            for i in range(len(moves)):
+                slope += curvatures[i] * (moves[i] - mean_moves[i])
             change = columns.one * move_coordinate(c, a, c.gradient[a] + columns.one * slope, x)
-            for i in range(len(pairs)):
-                pairs[i, 0] += change
+            for i in range(len(moves)):
+                moves[i] += change
                 mean_moves[i] += change * shares[i]
             continue
-        start, stop = columns.starts[c.column[a]], columns.starts[c.column[a] + 1]
-        for entry in range(start, stop):
-            row = columns.columns[entry]
-            slope += value_at(columns.values, entry) * pairs[row, 1] * (pairs[row, 0] - mean_moves[row])
+        start, length = extent(columns, c.column[a])
+        for place in range(length):
+            row = row_of(columns.columns, start, place)
+            slope += (
+                value_at(columns.values, start + place) * curvatures[row] * (moves[row] - mean_moves[row])
+            )
         change = move_coordinate(c, a, slope + c.gradient[a] + c.l2[a] * x[a], x)
         if change:
-            for entry in range(start, stop):
-                row, move = columns.columns[entry], change * value_at(columns.values, entry)
-                pairs[row, 0] += move
+            for place in range(length):
+                row = row_of(columns.columns, start, place)
+                move = change * value_at(columns.values, start + place)
+                moves[row] += move
                 mean_moves[row] += move * shares[row]
 
 
@@ -95,18 +111,17 @@ def move_coordinate(c: Coordinates, a: int, slope: float, x: np.ndarray) -> floa
 
 
 @kernel
-def curvature_of_moves(moves: np.ndarray, mean_moves: np.ndarray, shift: float) -> float:
+def curvature_of_moves(rows: RowState, shift: float) -> float:
     total = 0.0
-    for k in range(len(moves)):
-        for i in range(moves.shape[1]):
-            total += moves[k, i, 1] * (moves[k, i, 0] + shift - mean_moves[i]) ** 2
+    for k in range(len(rows.moves)):
+        for i in range(len(rows.mean_moves)):
+            total += rows.curvatures[k, i] * (rows.moves[k, i] + shift - rows.mean_moves[i]) ** 2
     return total
 
 
 @kernel
-def extrapolate(current: np.ndarray, previous: np.ndarray, stride: int, momentum: float) -> None:
-    """Push every `stride`-th value on along its last change, and remember where it was."""
+def extrapolate(current: np.ndarray, previous: np.ndarray, momentum: float) -> None:
+    """Push each value on along its last change, and remember where it was."""
     for i in range(len(previous)):
-        value = current[uint64(i * stride)]
-        current[uint64(i * stride)] = value + momentum * (value - previous[i])
-        previous[i] = value
+        value = current[i]
+        current[i], previous[i] = value + momentum * (value - previous[i]), value

@@ -14,9 +14,6 @@ from fastlogreg.kernels.simd import combine, copy_row, prefetch
 from fastlogreg.kernels.threads import block_range, parallel
 from fastlogreg.kernels.tiles import Dense, Sparse, Storage, by_storage, value_at
 
-# The most rows gathered for each matrix product: enough to amortise reading and writing the sum.
-BATCH_ROWS = 104
-
 
 def add_dense_products(
     X: Dense, rows: np.ndarray, weights: np.ndarray, batch: np.ndarray, out: np.ndarray
@@ -25,18 +22,16 @@ def add_dense_products(
     if X.by_row:
         for t in range(len(rows)):
             ahead = (rows[min(t + 8, len(rows) - 1)] - rows[t]) * X.stride
-            prefetch(X.values, rows[t] * X.stride + ahead + X.n_features - 1)
-            copy_row(
-                batch, t, X.values, rows[t] * X.stride, X.n_features, X.centre, np.sqrt(weights[t]), ahead
-            )
+            start = rows[t] * X.stride
+            prefetch(X.values, start + ahead + X.n_features - 1)
+            copy_row(batch, t, X.values, start, X.n_features, X.centre, np.sqrt(weights[t]), ahead)
     else:
         for t in range(len(rows)):
             batch[t, X.n_features] = np.sqrt(weights[t])
         for j in range(X.n_features):
+            column, centre = X.values[j * X.stride :], X.centre[j]
             for t in range(len(rows)):
-                batch[t, j] = (X.values[uint64(j * X.stride + rows[t])] - X.centre[j]) * batch[
-                    t, X.n_features
-                ]
+                batch[t, j] = (column[uint64(rows[t])] - centre) * batch[t, X.n_features]
         for t in range(len(rows)):
             batch[t, X.n_features] *= -X.centre[X.n_features]
     combine(out, batch.T, batch, len(rows), True, None)
@@ -100,7 +95,7 @@ def outer_products(
                 least = threshold / leverage[i] if reweight else 0.0
                 rows[held], picked[held] = i, max(term_weight(first, second, weights, binary, i), least)
                 held += 1
-            if held > BATCH_ROWS - MASK_BITS or lo + MASK_BITS >= stop:
+            if held > len(rows) - MASK_BITS or lo + MASK_BITS >= stop:
                 add_products(X, rows[:held], picked, batch, total)
                 held = 0
 

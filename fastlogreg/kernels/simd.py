@@ -191,7 +191,7 @@ def combine(typing: Any, out: Any, left: Any, right: Any, depth: Any, upper: Any
             e.chunks(stop, (4, 2), lambda i, height: block(i, height, j, width))
 
         even_rows = builder.and_(n_rows, INDEX(-2))
-        e.chunks(n_columns, (STRIP * LANES, LANES), strip)
+        e.chunks(n_columns, (STRIP * LANES, 2 * LANES, LANES), strip)
         with builder.if_then(builder.icmp_signed("<", even_rows, n_rows)):
             # A single row needs a wider block to hide the latency of its additions.
             e.chunks(n_columns, (6 * LANES, 2 * LANES, LANES), lambda j, width: block(even_rows, 1, j, width))

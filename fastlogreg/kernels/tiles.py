@@ -11,9 +11,13 @@ import numpy as np
 from numba import int64, uint64
 from numba.extending import overload
 
-from fastlogreg.kernels.in_place import STREAMS, row_dots, row_sums
+from fastlogreg.kernels.in_columns import margins_in_columns, sums_in_columns
+from fastlogreg.kernels.in_rows import STREAMS, row_dots, row_sums
 from fastlogreg.kernels.jit import INLINED, inlined
 from fastlogreg.kernels.simd import LANES, combine, copy_row, dots, prefetch
+
+# A sum of squares over more rows than this would be too loose a bound on the largest.
+BOUNDED_ROWS = 128
 
 
 class Dense(NamedTuple):
@@ -25,13 +29,17 @@ class Dense(NamedTuple):
     centre: np.ndarray  # padded; minus the intercept's column follows the features' centres
 
 
-class InPlace(Dense):
+class InRows(Dense):
     """Stored by row, in a pass with one output, which uses each entry too few times to repay a copy."""
+
+
+class InColumns(Dense):
+    """The same, stored by column."""
 
 
 class Sparse(NamedTuple):
     values: np.ndarray | None  # None if all are 1
-    columns: np.ndarray  # unsigned, and rising within a row
+    columns: Any  # unsigned, and rising within a row. Column sweeps take None for rows that are full.
     starts: np.ndarray
     n_rows: int
     n_features: int
@@ -42,14 +50,17 @@ Storage = Dense | Sparse
 
 
 def by_storage(
-    dense: Callable[..., Any], sparse: Callable[..., Any], in_place: Callable[..., Any] | None = None
+    dense: Callable[..., Any],
+    sparse: Callable[..., Any],
+    in_rows: Callable[..., Any] | None = None,
+    in_columns: Callable[..., Any] | None = None,
 ) -> Any:
     """An operation that kernels resolve at compile time, by the type of its first argument."""
 
     def operation(X: Storage, *args: Any) -> Any:
         raise NotImplementedError("only for use in kernels")
 
-    versions = {Dense: dense, Sparse: sparse, InPlace: in_place or dense}
+    versions = {Dense: dense, Sparse: sparse, InRows: in_rows or dense, InColumns: in_columns or dense}
     overload(operation, jit_options=INLINED, strict=False)(lambda X, *args: versions[X.instance_class])
     return operation
 
@@ -120,7 +131,7 @@ def load_nothing(X: Storage, lo: int, m: int, tile: np.ndarray) -> None:
 
 
 @inlined
-def next_rows(X: InPlace, lo: int, m: int, half: int) -> tuple[int, int, int]:
+def next_rows(X: InRows, lo: int, m: int, half: int) -> tuple[int, int, int]:
     """Where and how fast `RowReader` prefetches the next tile. Margins and sums each fetch a half."""
     row_bytes = X.stride * X.values.itemsize
     span = m * row_bytes // STREAMS
@@ -129,12 +140,14 @@ def next_rows(X: InPlace, lo: int, m: int, half: int) -> tuple[int, int, int]:
     return int64(X.values.ctypes.data) + start, pace, span
 
 
-def in_place_margins(X: InPlace, lo: int, m: int, tile: np.ndarray, coef: np.ndarray, z: np.ndarray) -> None:
-    row_dots(z[0], coef[0], X, lo, m, False, next_rows(X, lo, m, 0))
+def margins_in_rows(
+    X: InRows, lo: int, m: int, tile: np.ndarray, coef: np.ndarray, z: np.ndarray, square: bool = False
+) -> None:
+    row_dots(z[0], coef[0], X, lo, m, square, next_rows(X, lo, m, 0))
 
 
-def in_place_sums(
-    X: InPlace, lo: int, m: int, tile: np.ndarray, z: np.ndarray, out: np.ndarray, square: bool
+def sums_in_rows(
+    X: InRows, lo: int, m: int, tile: np.ndarray, z: np.ndarray, out: np.ndarray, square: bool
 ) -> None:
     row_sums(out[0], z[0], X, lo, m, square, next_rows(X, lo, m, 1))
 
@@ -222,22 +235,15 @@ def sparse_sums(
 def survey_dense(
     X: Dense, lo: int, m: int, tile: np.ndarray, scales: np.ndarray, z: np.ndarray, largest: np.ndarray
 ) -> None:
-    """`z += scales @ X²`, from zero. A column's sum over the tile is a quick bound on its squares."""
-    sums = largest[1:]
-    for t in range(m):
-        z[0, t] = 1.0
-    add_sums(X, lo, m, tile, z, sums, True)
-    for j in range(largest.shape[1]):
-        largest[0, j], sums[0, j] = sums[0, j] if sums[0, j] > largest[0, j] else largest[0, j], 0.0
-    for t in range(m):
-        z[0, t] = 0.0
-    add_square_margins(X, lo, m, tile, scales, z)
-
-
-def in_place_square_margins(
-    X: InPlace, lo: int, m: int, tile: np.ndarray, coef: np.ndarray, z: np.ndarray
-) -> None:
-    row_dots(z[0], coef[0], X, lo, m, True, next_rows(X, lo, m, 0))
+    """`z[0] += scales @ X²`, in place, with `z[1]` as scratch. Sums over a few rows bound the squares."""
+    add_margins(X, lo, m, tile, scales, z, True)
+    ones, sums = z[1:], largest[1:]
+    for t in range(min(m, BOUNDED_ROWS)):
+        ones[0, t] = 1.0
+    for first in range(0, m, BOUNDED_ROWS):
+        add_sums(X, lo + first, min(BOUNDED_ROWS, m - first), tile, ones, sums, True)
+        for j in range(largest.shape[1]):
+            largest[0, j], sums[0, j] = sums[0, j] if sums[0, j] > largest[0, j] else largest[0, j], 0.0
 
 
 def survey_sparse(
@@ -251,8 +257,7 @@ def survey_sparse(
             largest[0, j] = max(largest[0, j], square)
 
 
-load_tile = by_storage(load_dense, load_nothing, load_nothing)
-add_margins = by_storage(dense_margins, sparse_margins, in_place_margins)
-add_square_margins = by_storage(dense_margins, sparse_margins, in_place_square_margins)
-add_sums = by_storage(dense_sums, sparse_sums, in_place_sums)
+load_tile = by_storage(load_dense, load_nothing, load_nothing, load_nothing)
+add_margins = by_storage(dense_margins, sparse_margins, margins_in_rows, margins_in_columns)
+add_sums = by_storage(dense_sums, sparse_sums, sums_in_rows, sums_in_columns)
 survey_tile = by_storage(survey_dense, survey_sparse)

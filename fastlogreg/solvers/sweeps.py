@@ -53,35 +53,37 @@ class ColumnSweeps:
         if self.binary:
             step[0, -1] = 0
             self.x[-1] -= model.slope[0, -1] / self.total
-        self.moves = np.zeros((*self.state.shape, 2))
-        self.moves[..., 1] = self.state if self.binary else self.state * self.rows.weights
-        self.mean_moves = np.zeros(self.state.shape[1])
+        # Sparse columns visit rows at random, so each row's two numbers share a cache line.
+        shape = self.state.shape
+        moves, curvatures = (
+            np.zeros((*shape, 2)).transpose(2, 0, 1) if self.rows.is_sparse else np.zeros((2, *shape))
+        )
+        curvatures[:] = self.state if self.binary else self.state * self.rows.weights
         if step.any():
-            self.moves[..., 0] = self.rows.margins(step).T
-            if not self.binary:
-                self.mean_moves = np.einsum("ki,ki->i", self.state, self.moves[..., 0])
+            moves[:] = self.rows.margins(step).T
+        mean_moves = np.zeros(shape[1]) if self.binary else np.einsum("ki,ki->i", self.state, moves)
+        self.row_state = coordinates.RowState(moves, curvatures, mean_moves)
 
     def steps(self) -> Iterator[float]:
         """Yields the model's value, up to a constant: first as it is, then after each sweep."""
-        c, x, columns = self.coordinates, self.x, self.columns
-        moving = [(x, 1), (self.moves.reshape(-1), 2), (self.mean_moves, 1)][: 2 if self.binary else 3]
-        earlier = [values[::stride].copy() for values, stride in moving]
+        c, x, columns, rows = self.coordinates, self.x, self.columns, self.row_state
+        moving = [x, rows.moves.reshape(-1), rows.mean_moves][: 2 if self.binary else 3]
+        earlier = [values.copy() for values in moving]
         rng, n_steps, last = np.random.default_rng(int(self.model.work)), 0, np.inf
         while True:
             shift = (x[-1] - c.start[-1]) * self.rows.has_intercept if self.binary else 0.0
-            value = coordinates.curvature_of_moves(self.moves, self.mean_moves, shift) / 2
-            value += (x - c.start) @ (c.gradient + c.l2 * (x + c.start) / 2) + c.l1 @ (
-                np.abs(x) - np.abs(c.start)
-            )
+            value = coordinates.curvature_of_moves(rows, shift) / 2
+            value += (x - c.start) @ (c.gradient + c.l2 * (x + c.start) / 2)
+            value += c.l1 @ (np.abs(x) - np.abs(c.start))
             n_steps, last = 0 if value > last else n_steps, value
             yield value
-            for (values, stride), previous in zip(moving, earlier, strict=True):
-                coordinates.extrapolate(values, previous, stride, momentum_after(n_steps))
+            for values, previous in zip(moving, earlier, strict=True):
+                coordinates.extrapolate(values, previous, momentum_after(n_steps))
             order = rng.permutation(len(x) - self.binary)
             if self.binary:
-                coordinates.sweep_binary(columns, c, order, self.total, x, self.moves)
+                coordinates.sweep_binary(columns, c, order, self.total, x, rows)
             else:
-                coordinates.sweep_softmax(columns, c, order, self.state, x, self.moves, self.mean_moves)
+                coordinates.sweep_softmax(columns, c, order, self.state, x, rows)
             n_steps += 1
             self.model.work += 1
             self.rows.meter.entries += self.rows.n_entries
@@ -115,9 +117,8 @@ class GradientSteps:
                 centred = x - ahead
                 x[:, -1] -= np.einsum("kj,kj->k", self.means, centred)
                 change = model.product(x - ahead)
-                found = inner(x - ahead, change + penalty.l2 * (x - ahead)) / (
-                    inner(centred * self.diagonal, centred) or 1
-                )
+                found = inner(x - ahead, change + penalty.l2 * (x - ahead))
+                found /= inner(centred * self.diagonal, centred) or 1
                 if not found > 1.3 * stiffness:  # a little beyond the safe step is still a descent
                     break
                 stiffness = 1.2 * found
