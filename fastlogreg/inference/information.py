@@ -28,11 +28,15 @@ class Terms:
         if rows.n_outputs > 1:
             used[base] = False
         self.used = used.ravel()
-        block = sp.eye_array(n_features, n_features + rows.has_intercept)
-        if rows.has_intercept:
-            block = sp.vstack([sp.csr_array(np.append(-rows.centre, 1)[None]), block])
-        sign = -1 if rows.n_outputs == 1 and base else 1
-        self.contrasts = sp.block_diag([sign * block] * n_blocks, format="csr")  # from the used coefficients
+        # From the used coefficients. The intercept's row undoes the centring, and each other row picks one.
+        first = np.append(-rows.centre, 1) if rows.has_intercept else np.empty(0)
+        size, sign = n_features + rows.has_intercept, -1 if rows.n_outputs == 1 and base else 1
+        values = np.tile(sign * np.append(first, np.ones(n_features)), n_blocks)
+        columns = (
+            np.append(np.arange(len(first)), np.arange(n_features)) + size * np.arange(n_blocks)[:, None]
+        )
+        lengths = np.tile([size] * rows.has_intercept + [1] * n_features, n_blocks)
+        self.contrasts = sp.csr_array((values, columns.ravel(), np.append(0, np.cumsum(lengths))))
 
     def values(self, coef: np.ndarray) -> np.ndarray:
         return self.contrasts @ (coef if len(coef) == 1 else coef - coef[self.base]).ravel()[self.used]
@@ -55,9 +59,10 @@ class Inverse(NamedTuple):
     null: np.ndarray
 
     def undetermined(self, terms: Terms) -> np.ndarray:
-        scaled = terms.contrasts @ sp.diags_array(self.scale)
-        lengths = np.sqrt(scaled.power(2) @ np.ones(len(self.scale)))
-        return np.linalg.norm(scaled @ self.null, axis=1) > INVOLVED * lengths
+        lengths = np.sqrt(terms.contrasts.power(2) @ self.scale**2)
+        return (
+            np.linalg.norm(terms.contrasts @ (self.scale[:, None] * self.null), axis=1) > INVOLVED * lengths
+        )
 
 
 def invert(hessian: np.ndarray) -> Inverse:

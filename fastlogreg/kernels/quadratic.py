@@ -4,6 +4,9 @@ import numpy as np
 
 from fastlogreg.kernels.jit import inlined, kernel
 
+# Stands in for a diagonal of zero; any gradient there gives a huge step and decrease, as it should.
+LEAST_CURVATURE = 1e-150
+
 
 @inlined
 def best_coordinate(

@@ -74,7 +74,7 @@ def descend(
     progress: Progress,
     solver: str | Schedule,
 ) -> Result:
-    if isinstance(rows, MemoryRows) and solver in ("auto", "newton") and is_small(rows, penalty):
+    if isinstance(rows, MemoryRows) and solver in ("auto", "newton") and is_small(rows):
         start, n_before = null_model(rows, penalty) if start is None else start, len(progress.entries)
         start, solved = small_fit(rows, penalty, start, Stop(ROUND_OFF, stop.max_iter), progress)
         if solved:
@@ -109,9 +109,9 @@ def descend(
     return replace(result, coef=penalty.balance(result.coef))
 
 
-def is_small(rows: Rows, penalty: Penalty) -> bool:
+def is_small(rows: Rows) -> bool:
     small = rows.n_rows * rows.costs[1] <= SMALL_COST and rows.n_features <= SMALL_FEATURES
-    return small and rows.n_outputs == 1 and not rows.is_sparse and penalty.is_smooth
+    return small and rows.n_outputs == 1 and not rows.is_sparse
 
 
 def suits_hessian(rows: Rows, penalty: Penalty) -> bool:

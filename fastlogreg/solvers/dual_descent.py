@@ -14,11 +14,11 @@ from scipy.special import expit
 from fastlogreg.data.matrix import PEEK_ROWS, spread_rows
 from fastlogreg.data.memory import MemoryCurvature, MemoryRows
 from fastlogreg.kernels import dual
+from fastlogreg.kernels.quadratic import LEAST_CURVATURE
 from fastlogreg.kernels.threads import block_count
 from fastlogreg.solvers.dual_point import entropies
 from fastlogreg.solvers.newton import log_shares, null_loss, null_model, visit
 from fastlogreg.solvers.penalty import Penalty
-from fastlogreg.solvers.quadratic import LEAST_CURVATURE
 from fastlogreg.solvers.sweeps import momentum_after
 
 # Each copy of the coefficients stiffens the rows, and has to be averaged after every epoch.

@@ -9,13 +9,13 @@ import numpy as np
 
 from fastlogreg.data.memory import MemoryRows
 from fastlogreg.data.rows import HESSIAN_LIMIT
+from fastlogreg.kernels.quadratic import LEAST_CURVATURE
 from fastlogreg.solvers.dual_descent import DualDescent
 from fastlogreg.solvers.dual_point import prove_with
 from fastlogreg.solvers.duality import feasible_gap, feasible_scale
 from fastlogreg.solvers.hessian_steps import HessianSteps, hessian_passes
 from fastlogreg.solvers.newton import minimise, null_model
 from fastlogreg.solvers.penalty import Penalty
-from fastlogreg.solvers.quadratic import LEAST_CURVATURE
 from fastlogreg.solvers.stopping import Progress, Result, Status, Stop
 
 # Momentum needs this long to build up.

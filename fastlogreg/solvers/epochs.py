@@ -9,10 +9,11 @@ from scipy.linalg import lapack
 from fastlogreg.data.centring import shifted
 from fastlogreg.data.epochs import Epoch, row_norms, shifted_rows
 from fastlogreg.data.memory import MemoryCurvature, MemoryRows
+from fastlogreg.kernels.quadratic import LEAST_CURVATURE
 from fastlogreg.kernels.sgd import Rule
 from fastlogreg.solvers.newton import Point
 from fastlogreg.solvers.penalty import Penalty, inner
-from fastlogreg.solvers.quadratic import LEAST_CURVATURE, cholesky, coordinate_step, with_ridge
+from fastlogreg.solvers.quadratic import cholesky, coordinate_step, with_ridge
 
 # Whitened, a few long steps do all that an epoch can. Otherwise the more steps, the better.
 WHITENED_BATCHES, SMALL_BATCH = 16, 16

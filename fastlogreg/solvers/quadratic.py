@@ -3,13 +3,11 @@
 import numpy as np
 from scipy.linalg import lapack
 
-from fastlogreg.kernels.quadratic import descend_face, sweep_coordinates
+from fastlogreg.kernels.quadratic import LEAST_CURVATURE, descend_face, sweep_coordinates
 from fastlogreg.solvers.penalty import Penalty
 
 # Added to the diagonal, relative to it: just enough for exactly collinear columns to factor.
 LEAST_DAMPING = 2.0**-46
-# Stands in for a diagonal of zero; any gradient there gives a huge step and decrease, as it should.
-LEAST_CURVATURE = 1e-150
 SWEEPS_PER_ROUND = 4
 MAX_ROUNDS = 100
 # A round that adds less than this share to the decrease is the last.

@@ -27,6 +27,7 @@ def small_fit(
         *matrix.scratch(1)[1:],
         rows.target,
         penalty.l2,
+        None if penalty.is_smooth else np.array([penalty.l1, penalty.lower, penalty.upper]),
         stop.relative_gap,
         np.arange(matrix.n_rows),
         np.empty((1, matrix.n_rows)),
@@ -36,7 +37,7 @@ def small_fit(
         pinned,
         objectives,
     )
-    # Collinear columns, tails and separated rows need the general method's care.
+    # L1, bounds, collinear columns, tails and separated rows need the general method's care.
     solved = (
         gap < np.inf
         and not pinned[: size - 1 + rows.has_intercept].any()
@@ -46,4 +47,4 @@ def small_fit(
     for objective in objectives[: n_points if solved else max(0, n_points - 1)].tolist():
         rows.meter.entries += 2 * rows.n_entries
         progress.record(objective)
-    return vectors[0, :, :size].copy(), bool(solved)
+    return penalty.clip(vectors[0, :, :size].copy()), bool(solved)
