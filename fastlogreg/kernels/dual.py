@@ -37,9 +37,8 @@ def prefetch_ahead(X: Sparse, target: Target, buckets: np.ndarray, position: int
         prefetch(X.starts, row)
         prefetch(target.weights, row)
         prefetch(duals, row * (duals.size // X.n_rows))
-    return (
-        X.starts[buckets[min(position + 1, last)] * BUCKET_ROWS] - X.starts[buckets[position] * BUCKET_ROWS]
-    )
+    here, following = buckets[position], buckets[min(position + 1, last)]
+    return X.starts[following * BUCKET_ROWS] - X.starts[here * BUCKET_ROWS]
 
 
 @inlined
@@ -99,13 +98,11 @@ def binary_epoch(
                 u, old, probability = margin, target.labels[i], 1 / (1 + math.exp(-margin))
             gap += weight * probability * (1 - probability) * (u - margin) ** 2 / 2
             for attempt in range(MAX_NEWTON_STEPS):
-                step = (u - margin + stiffness * (probability - old)) / (
-                    1 + stiffness * probability * (1 - probability)
-                )
+                slope = probability * (1 - probability)
+                step = (u - margin + stiffness * (probability - old)) / (1 + stiffness * slope)
                 limit = step_limit(attempt)
                 u -= min(max(step, -limit), limit)
                 if abs(step) < TINY_STEP:
-                    slope = probability * (1 - probability)
                     probability -= slope * step * (1 - step * (0.5 - probability - step * (1 / 6 - slope)))
                     break
                 probability = 1 / (1 + math.exp(-u))
@@ -122,15 +119,29 @@ def binary_epoch(
 
 
 @inlined
+def in_order(bits: int) -> int:
+    """A float's bits as an integer of the same rank, or back."""
+    return bits ^ ((bits >> 63) & 0x7FFFFFFFFFFFFFFF)
+
+
+@inlined
+def largest_of(values: np.ndarray) -> float:
+    """By way of integers, since NaN keeps a maximum of floats from vectorising."""
+    best = -(2**63)
+    for k in range(len(values)):
+        best = max(best, in_order(np.float64(values[k]).view(np.int64)))
+    return np.int64(in_order(best)).view(np.float64)
+
+
+@inlined
 def softmax_into(u: np.ndarray, out: np.ndarray) -> None:
-    largest, total = -np.inf, 0.0
-    for k in range(len(u)):
-        largest = max(largest, u[k])
+    largest, total = largest_of(u), 0.0
     for k in range(len(u)):
         out[k] = exp_negative(max(u[k] - largest, -UNDERFLOW_MARGIN))
         total += out[k]
+    scale = 1 / total
     for k in range(len(u)):
-        out[k] /= total
+        out[k] *= scale
 
 
 @inlined
@@ -139,18 +150,20 @@ def settle_logits(
 ) -> None:
     """Newton's method; the Jacobian is a diagonal less a term of rank one."""
     for attempt in range(MAX_NEWTON_STEPS):
-        along = share = longest = 0.0
+        along = share = 0.0
         for k in range(len(u)):
-            step[k] = (u[k] - margins[k] + stiffness * (p[k] - old[k])) / (1 + stiffness * p[k])
+            give = 1 / (1 + stiffness * p[k])
+            step[k] = (u[k] - margins[k] + stiffness * (p[k] - old[k])) * give
             along += p[k] * step[k]
-            share += p[k] / (1 + stiffness * p[k])
-        limit = step_limit(attempt)
+            p[k] *= give
+            share += p[k]
+        limit, common, n_long = step_limit(attempt), stiffness * along / share, 0
         for k in range(len(u)):
-            step[k] += stiffness * p[k] / (1 + stiffness * p[k]) * along / share
-            u[k] -= min(max(step[k], -limit), limit)
-            longest = max(longest, abs(step[k]))
+            whole = step[k] + common * p[k]
+            u[k] -= min(max(whole, -limit), limit)
+            n_long += abs(whole) >= SHORT_STEP
         softmax_into(u, p)
-        if longest < SHORT_STEP:
+        if not n_long:
             break
 
 
@@ -180,13 +193,8 @@ def softmax_epoch(
             weight = target.weights[i] if len(target.weights) else 1.0
             if not weight:
                 continue
-            u, p, norm, start, stop = (
-                duals[i, 0],
-                duals[i, 1],
-                intercept[n_classes],
-                X.starts[i],
-                X.starts[i + 1],
-            )
+            u, p, norm = duals[i, 0], duals[i, 1], intercept[n_classes]
+            start, stop = X.starts[i], X.starts[i + 1]
             for k in range(n_classes):
                 margins[k] = intercept[k] * norm + (target.offsets[k, i] if target.offsets.size else 0.0)
             for entry in range(start, stop):
@@ -200,11 +208,12 @@ def softmax_epoch(
                 old[k], u[k] = (k == target.labels[i], margins[k]) if first_visit else (p[k], u[k])
             if first_visit:
                 softmax_into(u, p)
-            mean = square = spread = 0.0
+            mean = square = 0.0
             for k in range(n_classes):
                 mean += p[k] * (u[k] - margins[k])
                 square += p[k] * (u[k] - margins[k]) ** 2
-                spread = max(spread, p[k] * (1 - p[k]))
+            likeliest = largest_of(p)
+            spread = likeliest * (1 - likeliest)
             curvature += weight * spread
             strain += n_blocks * norm * (weight * spread) ** 2
             gap += weight * (square - mean**2) / 2

@@ -53,7 +53,7 @@ class Estimates(NamedTuple):
 
 
 def copy_count(rows: MemoryRows) -> int:
-    affordable = rows.n_entries // max(ENTRIES_PER_COPIED_COLUMN * rows.n_features, ENTRIES_PER_COPY)
+    affordable = rows.n_entries // max(ENTRIES_PER_COPIED_COLUMN * rows.n_features, ENTRIES_PER_COPY // rows.n_outputs)
     return max(1, min(rows.matrix.block_count(rows.n_outputs), MOST_COPIES, affordable))
 
 

@@ -2,7 +2,7 @@
 
 Such a Hessian may choose steps but never end a fit: a direction that only a few rows see can be missing from
 it. The gap is proven with the exact Hessian, or with a sample that is not reweighted, which bounds it below.
-Rows not in memory bring the exact Hessian in each pass. For the last, the one before may serve as a bound.
+Where every step has an exact Hessian that is dear, the last point may make do with a bound from the one before.
 """
 
 from functools import partial
@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 from scipy.linalg import blas
 
-from fastlogreg.data.rows import Rows
+from fastlogreg.data.rows import Curvature, Rows
 from fastlogreg.solvers.newton import Point, Proposal, Stepper, is_safe, move_bound
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.quadratic import best_step, cholesky, solve_factored, with_ridge
@@ -30,7 +30,7 @@ PASS_OVERHEAD = 2e6
 POOR_PROGRESS = 0.01
 # A lower bound is drawn this much larger than should just prove the gap.
 BOUND_MARGIN = 3
-# A pass comes without a Hessian if the gap there is forecast to be this many times smaller than it need be.
+# A point goes without a Hessian if its gap is forecast to be this many times smaller than it need be.
 FORECAST_MARGIN = 10
 
 
@@ -42,9 +42,8 @@ def fixed_cost(rows: Rows) -> float:
 def hessian_passes(rows: Rows) -> float:
     """What it costs to draw and factor a Hessian, in passes."""
     size, (pass_cost, term_cost) = rows.n_coefficients, rows.costs
-    return (fixed_cost(rows) + min(rows.n_terms, TERMS_PER_COEFFICIENT * size) * term_cost) / (
-        pass_cost + PASS_OVERHEAD
-    )
+    n_terms = min(rows.n_terms, TERMS_PER_COEFFICIENT * size)
+    return (fixed_cost(rows) + n_terms * term_cost) / (pass_cost + PASS_OVERHEAD)
 
 
 class HessianSteps(Stepper):
@@ -58,12 +57,14 @@ class HessianSteps(Stepper):
         self.n_terms = max(TERMS_PER_COEFFICIENT * rows.n_coefficients, affordable)
         self.terms_per_pass = pass_cost / term_cost
         cheap = self.n_terms > rows.n_terms / 2
-        self.may_reuse, self.reused = self.with_matrix and not cheap, False
+        dear = not cheap if self.with_matrix else cheap and rows.n_terms * term_cost > NEGLIGIBLE_COST
+        self.may_reuse, self.reused, self.hopeful = dear, False, False
         if self.with_matrix or cheap:
             self.n_terms = np.inf
         self.bound_margin, self.sampling_floor = BOUND_MARGIN, rows.n_coefficients * rows.mean_weight
         self.matrix, self.last_objective = np.empty((0, 0)), np.inf
         self.corrections: Corrections = []
+        self.drawn_from: Curvature
         self.last: tuple[np.ndarray, np.ndarray, float] | None = None  # coefficients, slope and estimated gap
 
     def propose(self, point: Point, allowed_gap: float) -> Proposal:
@@ -94,19 +95,30 @@ class HessianSteps(Stepper):
         return (gap <= allowed_gap and self.prove(point, slope, step, gap / allowed_gap)) or Proposal(step)
 
     def propose_reusing(self, point: Point, slope: np.ndarray, allowed_gap: float) -> Proposal:
-        before, self.last = self.last, None
-        move = move_bound(self.rows, point.coef - before[0]) if before and not self.with_matrix else np.inf
-        self.reused, self.with_matrix = move <= SAFE_MOVE, True
-        if self.reused:  # each unit of log-odds moved costs a row at most a factor of e in curvature
-            step = self.step(self.matrix, slope, point)[0]
-            return Proposal(step, self.gap_from(self.matrix * np.exp(-move), slope, point))
-        self.matrix = self.draw(point, np.inf)
+        in_memory, before, self.last = self.rows.in_memory, self.last, None
+        move = self.largest_move(point.coef - before[0]) if before and self.hopeful else np.inf
+        self.reused, self.hopeful, self.with_matrix = False, False, not in_memory
+        if move <= SAFE_MOVE:  # each unit of log-odds moved costs a row at most a factor of e in curvature
+            if (gap := self.gap_from(self.matrix * np.exp(-move), slope, point)) <= allowed_gap:
+                return Proposal(0 * slope, gap, safe=True)
+            if not in_memory:  # a Hessian here would cost a pass of its own
+                self.reused = True
+                return Proposal(self.step(self.matrix, slope, point)[0])
+        self.matrix, self.drawn_from = self.draw(point, np.inf), point.at.curvature
         step, gap = self.step(self.matrix, slope, point)
         self.last = point.coef, slope, gap
-        if before and gap < before[2] and move_bound(self.rows, step) <= SAFE_MOVE:
-            forecast = gap * (gap / before[2]) ** 2  # Newton's method converges quadratically
-            self.with_matrix = FORECAST_MARGIN * forecast > allowed_gap
+        if before and 0 < gap < before[2]:  # Newton's method converges quadratically
+            self.hopeful = FORECAST_MARGIN * gap * (gap / before[2]) ** 2 <= allowed_gap
+        elif in_memory:  # a wrong guess costs little
+            self.hopeful = FORECAST_MARGIN * gap * gap <= allowed_gap * point.objective
+        if not in_memory:
+            self.hopeful &= move_bound(self.rows, step) <= SAFE_MOVE
+            self.with_matrix = not self.hopeful
         return Proposal(step, gap, exact=True)
+
+    def largest_move(self, step: np.ndarray) -> float:
+        """Among the rows of the last Hessian. Rows not in memory get a bound, which costs no pass."""
+        return self.drawn_from.largest_move(step) if self.rows.in_memory else move_bound(self.rows, step)
 
     def prove(self, point: Point, slope: np.ndarray, step: np.ndarray, closeness: float) -> Proposal | None:
         """Bound the gap, unless one more iteration and a smaller sample would cost less."""
