@@ -61,9 +61,8 @@ def select(options: argparse.Namespace) -> dict[str, Callable[[float, int], Cont
         workloads, others = file_workloads(options.data), {}
     races = {name: partial(fit_contest, make, options) for name, make in workloads.items()} | others
     # Variants get names of their own, so that they do not replace the standard results.
-    variant = f" scale={options.scale:g}" * (options.scale != 1) + f" seed={options.seed}" * (
-        options.seed != 0
-    )
+    variant = f" scale={options.scale:g}" * (options.scale != 1)
+    variant += f" seed={options.seed}" * (options.seed != 0)
     fit_variant = (f" C={options.C:g}" if options.C else "") + " float32" * options.float32
     chosen = matching(list(races), options.names or ["*"])
     return {name + variant + fit_variant * (name in workloads): races[name] for name in chosen}

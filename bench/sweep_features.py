@@ -132,16 +132,15 @@ def fit_batches(data: Data) -> Match:
 def partial_fit(data: Data) -> Match:
     batches, classes = batches_of(data), np.unique(data.y)
 
-    def stream(make: Call, encoder: Any = None) -> None:
+    def stream(make: Call, encoder: Any = None) -> Any:
         model = make()
         for X, y, keywords in batches:
             model.partial_fit(encoder.transform(X) if encoder else X, y, classes, **keywords)
+        return Pipeline([("encode", encoder), ("model", model)]) if encoder else model
 
-    peer = (
-        partial(sk.SGDClassifier, "log_loss"),
-        one_hot(data).fit(batches[0][0]) if data.categories else None,
-    )
-    return Match(partial(stream, LogisticRegression), {"SGDClassifier": partial(stream, *peer)})
+    encoder = one_hot(data).fit(batches[0][0]) if data.categories else None
+    peer = partial(stream, partial(sk.SGDClassifier, "log_loss", alpha=1 / len(data.y)), encoder)
+    return Match(partial(stream, LogisticRegression), {"SGDClassifier": peer}, partial(objective, data, {}))
 
 
 def cross_validation(data: Data) -> Match:

@@ -167,6 +167,11 @@ class MemoryRows(Rows):
         self.meter.entries += self.n_entries
         return self.matrix.predict(coef, np.zeros(len(coef)), self.target.offsets)
 
+    def slope_of(self, residuals: np.ndarray) -> np.ndarray:
+        """The loss's gradient if the rows had these residuals, outputs × rows, before their weights."""
+        self.meter.entries += self.n_entries
+        return self.matrix.sums(np.multiply(residuals, self.weights, order="C"))
+
     def offset_by(self, offsets: np.ndarray) -> Self:
         """The same rows with these offsets, rows × outputs, in place of their own."""
         target = self.target._replace(offsets=read_only(np.ascontiguousarray(offsets.T)))
@@ -303,9 +308,8 @@ class MemoryCurvature(Curvature):
         moves, live = self.rows.margins(step).T, self.state > 0
         if len(step) == 1:
             return float(np.abs(moves, out=moves).max(where=live, initial=0))
-        spread = moves.max(axis=0, where=live, initial=-np.inf) - moves.min(
-            axis=0, where=live, initial=np.inf
-        )
+        spread = moves.max(axis=0, where=live, initial=-np.inf)
+        spread -= moves.min(axis=0, where=live, initial=np.inf)
         return float(spread.max(where=self.rows.weights > 0, initial=0))
 
     def columns(self, subset: np.ndarray, n_rows: float = np.inf) -> Self:

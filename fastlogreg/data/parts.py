@@ -31,6 +31,9 @@ class Place:
             raise ValueError(f"In {self.name}, whose first row is number {first}: {message}") from error
 
 
+PlacedParts = Iterable[tuple[Place, Any]]
+
+
 class Parts(ABC):
     n_jobs: int | None  # threads for work on one part
     sample_share: float = 1.0  # the most of a sample that one part needs to supply
@@ -58,12 +61,10 @@ def chained(first: Function, second: Function, part: Any) -> Any:
 class StreamedParts(Parts):
     """Parts that are read afresh, one at a time, in every pass."""
 
-    read: Callable[[], Iterable[tuple[Place, Any]]]
+    read: Callable[[], PlacedParts]
     n_jobs: int | None
     prepare: Function = lambda part: part
-    gather: Callable[[Iterable[tuple[Place, Any]]], Iterable[tuple[Place, Any]]] = (
-        iter  # joins prepared parts
-    )
+    gather: Callable[[PlacedParts], PlacedParts] = iter  # joins prepared parts
 
     def total(self, function: Function, add: Adder) -> Any:
         parts = ((place, place.call(self.prepare, part)) for place, part in self.read())

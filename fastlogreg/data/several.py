@@ -37,6 +37,4 @@ class SeveralModels:
 def gradients_of_all(rows: MemoryRows, subset: MemoryRows, coefs: np.ndarray) -> np.ndarray:
     """For all the columns of `rows`, of models that use only those of `subset`."""
     offsets = rows.target.offsets if rows.target.offsets.size else 0
-    residuals = (expit(subset.margins(coefs).T + offsets) - rows.target.labels) * rows.weights
-    rows.meter.entries += rows.n_entries
-    return rows.matrix.sums(np.ascontiguousarray(residuals))
+    return rows.slope_of(expit(subset.margins(coefs).T + offsets) - rows.target.labels)

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastlogreg.data.batches import Batch
 from fastlogreg.estimators.classifier import LinearClassifier
-from fastlogreg.estimators.settings import Settings, schedule_of
+from fastlogreg.estimators.settings import schedule_of
 from fastlogreg.estimators.stream import Stream
 from fastlogreg.inputs.arrays import check_length, check_matrix
 from fastlogreg.inputs.encoder import Encoder
@@ -49,9 +49,6 @@ class OnlineClassifier(LinearClassifier):
     intercept_: Any = FromStream()
     _stream: Stream
     _checked: list[Any]
-
-    def _settings(self) -> Settings:
-        raise NotImplementedError
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Learn from one more batch of a stream, whatever `solver` says. A refused batch changes nothing.
@@ -104,8 +101,8 @@ class OnlineClassifier(LinearClassifier):
             stream is None
             or self._was_edited(stream)
             or settings.reading.fit_intercept != stream.learner.has_intercept
-            or (schedule.batch_size, schedule.learning_rate)
-            != (stream.schedule.batch_size, stream.schedule.learning_rate)
+            or schedule.batch_size != stream.schedule.batch_size
+            or schedule.learning_rate != stream.schedule.learning_rate
         ):
             coef = np.column_stack(self._coefficients()) if started else np.zeros((n_outputs, X.shape[1] + 1))
             if len(coef) != n_outputs or not np.isfinite(coef).all():

@@ -132,8 +132,6 @@ def check_weights(values: Any, n_rows: int, name: str = "sample_weight") -> np.n
 
 def check_offsets(values: Any, n_rows: int, n_outputs: int) -> np.ndarray | None:
     """As outputs × rows."""
-    return (
-        None
-        if values is None
-        else np.ascontiguousarray(np.atleast_2d(per_row(values, n_rows, "offset", n_outputs).T))
-    )
+    if values is None:
+        return None
+    return np.ascontiguousarray(np.atleast_2d(per_row(values, n_rows, "offset", n_outputs).T))

@@ -13,13 +13,7 @@ def best_coordinate(
     value: float, slope: float, curvature: float, l1: float, lower: float, upper: float
 ) -> float:
     free = value * curvature - slope
-    shrunk = (
-        value - (slope + l1) / curvature
-        if free > l1
-        else value - (slope - l1) / curvature
-        if free < -l1
-        else 0.0
-    )
+    shrunk = value - (slope + np.copysign(l1, free)) / curvature if abs(free) > l1 else 0.0
     return min(max(shrunk, lower), upper)
 
 

@@ -22,7 +22,7 @@ from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.sweeps import momentum_after
 
 # Each copy of the coefficients stiffens the rows, and has to be averaged after every epoch.
-MOST_COPIES, ENTRIES_PER_COPY, ENTRIES_PER_COPIED_COLUMN = 16, 2**20, 5
+MOST_COPIES, WORK_PER_COPY, ENTRIES_PER_COPIED_COLUMN = 16, 2**20, 5
 # The rows' mean stiffness stays between these. Below the first, an epoch gains no more.
 LEAST_STIFFNESS, MOST_STIFFNESS = 0.45, 1.5
 # An L2 penalty often needs no anchors at this stiffness, so that is where it starts.
@@ -53,8 +53,9 @@ class Estimates(NamedTuple):
 
 
 def copy_count(rows: MemoryRows) -> int:
-    affordable = rows.n_entries // max(ENTRIES_PER_COPIED_COLUMN * rows.n_features, ENTRIES_PER_COPY // rows.n_outputs)
-    return max(1, min(rows.matrix.block_count(rows.n_outputs), MOST_COPIES, affordable))
+    entries_per_copy = max(ENTRIES_PER_COPIED_COLUMN * rows.n_features, WORK_PER_COPY // rows.n_outputs)
+    affordable = min(MOST_COPIES, rows.n_entries // entries_per_copy)
+    return max(1, min(rows.matrix.block_count(rows.n_outputs), affordable))
 
 
 class DualDescent:

@@ -16,7 +16,7 @@ from fastlogreg.solvers.duality import feasible_gap, feasible_scale
 from fastlogreg.solvers.hessian_steps import HessianSteps, hessian_passes
 from fastlogreg.solvers.newton import minimise, null_model
 from fastlogreg.solvers.penalty import Penalty
-from fastlogreg.solvers.stopping import Progress, Result, Status, Stop
+from fastlogreg.solvers.stopping import Progress, Proof, Result, Status, Stop
 
 # Momentum needs this long to build up.
 EPOCHS_PER_ROUND = 50
@@ -27,7 +27,7 @@ LAGGING_COEFFICIENTS, LAGGING_STEPS = 500, 20
 # A tail is followed until it holds this share of the allowed gap, which is about what a proof needs.
 TAIL_SHARE = 1e-5
 # The proof mends the slopes of columns with this many times the intercept's curvature, up to so many.
-HEAVY, HEAVY_COEFFICIENTS = 1.5, 64
+OUTSIZED, OUTSIZED_COEFFICIENTS = 1.5, 64
 # For each unit of weight. A smaller gap is lost in the proof's round-off.
 FINEST_GAP = 1e-12
 # A proof that misses by this factor has found what the epochs do not see.
@@ -40,47 +40,65 @@ HESSIANS = 3
 
 def dual_fit(rows: MemoryRows, penalty: Penalty, start: np.ndarray | None, stop: Stop) -> Result:
     """The result is converged, with a proof if `stop` asks for one, or else a start for another method."""
-    provable = stop.proven and not len(penalty.free_features) and rows.class_totals.all()
-    finest, caution, last_gap, errors = FINEST_GAP * rows.class_totals.sum(), 1.0, np.inf, []
+    rounds = Rounds(rows, penalty, stop)
     while True:
         descent = DualDescent(rows, penalty, start)
-        unfinished = Result(descent.coef, Status.STALLED, "cd")
+        if result := rounds.run(descent):
+            return result
+        start = catch_up(descent, Stop(TAIL_SHARE * stop.relative_gap, LAGGING_STEPS, proven=False))
+        del descent  # with many classes it is large
+
+
+class Rounds:
+    """Runs epochs, and judges when to try a proof and when to give up."""
+
+    def __init__(self, rows: MemoryRows, penalty: Penalty, stop: Stop) -> None:
+        self.rows, self.penalty, self.stop = rows, penalty, stop
+        self.provable = stop.proven and not len(penalty.free_features) and rows.class_totals.all()
+        self.finest = FINEST_GAP * rows.class_totals.sum()
+        self.most_epochs = HESSIANS * hessian_passes(rows) if rows.n_coefficients <= HESSIAN_LIMIT else np.inf
+        self.caution, self.last_gap = 1.0, np.inf  # from the last proof that failed
+        self.errors: list[float] = []  # estimated, after each round
+
+    def run(self, descent: DualDescent) -> Result | None:
+        """One round. None asks for another, once the lagging columns have caught up."""
+        unfinished, next_look = Result(descent.coef, Status.STALLED, "cd"), 0.0
         for number in range(EPOCHS_PER_ROUND):
             row_gap, drift, objective = descent.epoch()
             if not np.isfinite(objective):
-                return replace(unfinished, coef=null_model(rows, penalty))
+                return replace(unfinished, coef=null_model(self.rows, self.penalty))
             if number == FIRST_EPOCHS and is_weak(descent):
                 return unfinished
-            allowed = stop.allowed_gap(objective)
-            if not (provable and allowed > finest):
-                if row_gap + drift <= max(allowed, finest):
-                    return (
-                        unfinished
-                        if stop.proven
-                        else Result(penalty.balance(descent.coef), Status.CONVERGED, "cd")
-                    )
+            allowed = self.stop.allowed_gap(objective)
+            if not (self.provable and allowed > self.finest):
+                if row_gap + drift <= max(allowed, self.finest):
+                    return unfinished if self.stop.proven else converged(descent)
                 continue
-            expected = row_gap + expected_penalty_gap(descent) if row_gap <= allowed else np.inf
-            if caution * expected <= allowed:
-                proof = prove_with(descent.shares, rows, penalty, descent.coef, heavy_columns(descent))
-                shortfall = proof.gap / stop.allowed_gap(proof.objective)
-                if shortfall <= 1:
-                    return Result(penalty.balance(descent.coef), Status.CONVERGED, "cd", proof=proof)
-                if not proof.gap < last_gap:  # it has met something that epochs do not mend
-                    return unfinished
-                caution, last_gap = 2 * shortfall * allowed / (expected + finest), proof.gap
-                if shortfall > FAR_SHORT and len(heavy_columns(descent)):  # they are correlated, and lag
-                    caution = 1
-                    break
-        errors.append(row_gap + drift)
-        if len(errors) > 2 and not errors[-1] < SLOW * errors[-3]:
-            return unfinished
-        if rows.n_coefficients <= HESSIAN_LIMIT and len(
-            errors
-        ) * EPOCHS_PER_ROUND > HESSIANS * hessian_passes(rows):
-            return unfinished
-        start = catch_up(descent, Stop(TAIL_SHARE * stop.relative_gap, LAGGING_STEPS, proven=False))
-        del descent  # with many classes it is large
+            if not row_gap <= allowed or number < next_look:
+                continue
+            outsized = outsized_columns(descent)
+            expected = row_gap + expected_penalty_gap(descent, outsized)
+            if not self.caution * expected <= allowed:
+                # A look costs as much as an epoch of few rows, and an epoch gains less than a factor of ten.
+                next_look = number + np.log10(self.caution * expected / allowed)
+                continue
+            proof = prove_with(descent.shares, self.rows, self.penalty, descent.coef, outsized)
+            shortfall = proof.gap / self.stop.allowed_gap(proof.objective)
+            if shortfall <= 1:
+                return converged(descent, proof)
+            if not proof.gap < self.last_gap:  # it has met something that epochs do not mend
+                return unfinished
+            self.caution, self.last_gap = 2 * shortfall * allowed / (expected + self.finest), proof.gap
+            if shortfall > FAR_SHORT and len(outsized):  # they are correlated, and lag
+                self.caution = 1
+                break
+        self.errors.append(row_gap + drift)
+        slow = len(self.errors) > 2 and not self.errors[-1] < SLOW * self.errors[-3]
+        return unfinished if slow or len(self.errors) * EPOCHS_PER_ROUND > self.most_epochs else None
+
+
+def converged(descent: DualDescent, proof: Proof | None = None) -> Result:
+    return Result(descent.penalty.balance(descent.coef), Status.CONVERGED, "cd", proof=proof)
 
 
 def is_weak(descent: DualDescent) -> bool:
@@ -94,15 +112,15 @@ def largest(values: np.ndarray, count: int) -> np.ndarray:
     return np.sort(places[np.argsort(-values[places])[:count]])
 
 
-def heavy_columns(descent: DualDescent) -> np.ndarray:
-    excess = descent.diagonal[:-1] - HEAVY * descent.total_curvature
-    return largest(excess, HEAVY_COEFFICIENTS // descent.rows.n_outputs)
+def outsized_columns(descent: DualDescent) -> np.ndarray:
+    excess = descent.diagonal[:-1] - OUTSIZED * descent.total_curvature
+    return largest(excess, OUTSIZED_COEFFICIENTS // descent.rows.n_outputs)
 
 
-def expected_penalty_gap(descent: DualDescent) -> float:
-    penalty, coef, slope, heavy = descent.penalty, descent.coef, descent.slope(), heavy_columns(descent)
-    mended = np.append(heavy, -1)
-    slope[:, mended] -= penalty.columns(heavy).steepest(coef[:, mended], slope[:, mended])
+def expected_penalty_gap(descent: DualDescent, outsized: np.ndarray) -> float:
+    penalty, coef, slope = descent.penalty, descent.coef, descent.slope()
+    mended = np.append(outsized, -1)
+    slope[:, mended] -= penalty.columns(outsized).steepest(coef[:, mended], slope[:, mended])
     slope *= feasible_scale(penalty, slope)
     return feasible_gap(penalty, coef, slope)
 

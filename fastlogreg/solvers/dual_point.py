@@ -26,11 +26,6 @@ def true_shares(rows: MemoryRows) -> np.ndarray:
     return labels[None] if rows.n_outputs == 1 else labels == np.arange(rows.n_outputs)[:, None]
 
 
-def slope_of(rows: MemoryRows, residuals: np.ndarray) -> np.ndarray:
-    rows.meter.entries += rows.n_entries
-    return rows.matrix.sums(residuals * rows.weights)
-
-
 def settled(rows: MemoryRows, penalty: Penalty, coef: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """The nearest probabilities, by curvature, whose slopes balance the penalty. For a few columns."""
     spread = shares * (1 - shares) if len(shares) == 1 else shares
@@ -38,7 +33,7 @@ def settled(rows: MemoryRows, penalty: Penalty, coef: np.ndarray, shares: np.nda
     factor = cholesky(with_ridge(hessian, Penalty.on_features(rows.n_features, 0, penalty.l2[:-1])))
     first, shift = shares, np.zeros(coef.shape)
     for _ in range(2 if rows.n_features else 1):  # columns in large units magnify the first step's round-off
-        excess = penalty.steepest(coef, slope_of(rows, shares - true_shares(rows))) + penalty.l2 * shift
+        excess = penalty.steepest(coef, rows.slope_of(shares - true_shares(rows))) + penalty.l2 * shift
         step = solve_factored(factor, -excess.ravel()).reshape(coef.shape)
         moves = rows.margins(step).T
         if len(shares) > 1:
@@ -62,18 +57,19 @@ def loss_with_best_intercept(rows: MemoryRows, coef: np.ndarray) -> float:
 
 
 def prove_with(
-    shares: np.ndarray, rows: MemoryRows, penalty: Penalty, coef: np.ndarray, heavy: np.ndarray
+    shares: np.ndarray, rows: MemoryRows, penalty: Penalty, coef: np.ndarray, outsized: np.ndarray
 ) -> Proof:
     """For a penalty on every feature. It first improves the intercept of `coef`, in place.
 
-    The dual point is `shares`, settled on the intercept and the `heavy` columns, and scaled to be feasible.
+    The dual point is `shares`, settled on the intercept and `outsized` columns, and scaled to be feasible.
     """
     weights, total, loss = rows.weights, rows.class_totals.sum(), loss_with_best_intercept(rows, coef)
     objective, truth = loss + penalty.value(coef), true_shares(rows)
     shares = np.ascontiguousarray(shares)
-    shares = settled(rows.columns(heavy), penalty.columns(heavy), coef[:, np.append(heavy, -1)], shares)
+    their_coef = coef[:, np.append(outsized, -1)]
+    shares = settled(rows.columns(outsized), penalty.columns(outsized), their_coef, shares)
     residuals = shares - truth
-    slope = slope_of(rows, residuals)
+    slope = rows.slope_of(residuals)
     balanced = np.abs(slope[:, -1]).max() <= NEGLIGIBLE_SLOPE * total
     if not (balanced and 0 <= shares.min() <= shares.max() <= 1):
         return Proof(objective, np.inf, residuals)

@@ -61,9 +61,8 @@ def prove(model: Model, penalty: Penalty) -> Proposal:
     columns = np.append(free, -1)
     x, slope, limits = model.x[:, columns], model.slope[:, columns], penalty.columns(free)
     loose = ~(((x <= limits.lower) & (slope > 0)) | ((x >= limits.upper) & (slope < 0)))
-    matrix = with_ridge(point.at.curvature.columns(free).matrix(), limits)[
-        np.ix_(loose.ravel(), loose.ravel())
-    ]
+    matrix = with_ridge(point.at.curvature.columns(free).matrix(), limits)
+    matrix = matrix[np.ix_(loose.ravel(), loose.ravel())]
     block, correction = np.zeros(loose.shape), np.zeros_like(model.x)
     block[loose] = solve_factored(cholesky(matrix), -slope[loose])
     correction[:, columns] = block

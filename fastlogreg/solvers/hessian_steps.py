@@ -2,7 +2,7 @@
 
 Such a Hessian may choose steps but never end a fit: a direction that only a few rows see can be missing from
 it. The gap is proven with the exact Hessian, or with a sample that is not reweighted, which bounds it below.
-Where every step has an exact Hessian that is dear, the last point may make do with a bound from the one before.
+Where every step has a dear, exact Hessian, the last point may make do with a bound from the one before.
 """
 
 from functools import partial

@@ -238,9 +238,8 @@ class RowLearner:
 
         curvature = np.zeros(len(coef))
         if self.inherited:
-            few = Batch(X, np.zeros(n_rows), weights, batch.n_classes, batch.n_jobs).rows(
-                True, np.zeros(n_features)
-            )
+            peeked = batch._replace(X=X, labels=np.zeros(n_rows), weights=weights)
+            few = peeked.rows(True, np.zeros(n_features))
             curvature = few.evaluate(coef).curvature.moments()[1][:, -1] / weights.sum()
         state = np.zeros((n_features + 1, len(coef), 3))
         state[:, :, VALUE] = coef.T

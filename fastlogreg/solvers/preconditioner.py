@@ -72,12 +72,10 @@ class Preconditioner:
         blocks = []
         for classes in [slice(None)] if self.shared else [slice(k, k + 1) for k in range(rows.n_outputs)]:
             gram = curvature.pooled(classes).matrix(n_terms)
-            block = gram[:-1, :-1] - np.outer(
-                gram[-1, :-1], gram[-1, :-1] / max(gram[-1, -1], LEAST_CURVATURE)
-            )
-            diagonal = np.maximum(block.diagonal(), LEAST_UNEXPLAINED * gram.diagonal()[:-1]) * (
-                1 + BLOCK_DAMPING
-            )
+            sums, total = gram[-1, :-1], max(gram[-1, -1], LEAST_CURVATURE)
+            block = gram[:-1, :-1] - np.outer(sums, sums / total)
+            diagonal = np.maximum(block.diagonal(), LEAST_UNEXPLAINED * gram.diagonal()[:-1])
+            diagonal *= 1 + BLOCK_DAMPING
             scale = 1 / np.sqrt(diagonal + self.penalty.l2[self.heavy] + LEAST_CURVATURE)
             block *= scale
             block *= scale[:, None]

@@ -22,9 +22,8 @@ def with_ridge(hessian: np.ndarray, penalty: Penalty) -> np.ndarray:
     if n_outputs > 1:
         columns = np.flatnonzero(penalty.smooth_columns)
         shift_curvature = diagonal.mean(axis=0)[columns] / n_outputs
-        hessian.reshape(n_outputs, size, n_outputs, size)[:, columns, :, columns] += shift_curvature[
-            :, None, None
-        ]
+        blocks = hessian.reshape(n_outputs, size, n_outputs, size)
+        blocks[:, columns, :, columns] += shift_curvature[:, None, None]
     diagonal += penalty.l2 + LEAST_CURVATURE
     return hessian
 
@@ -83,28 +82,17 @@ def coordinate_step(
         moved, face_slope = x[face], slope[face] + l1[face] * np.sign(x[face])
         if len(face):
             factor = cholesky(matrix.take(face, axis=0).take(face, axis=1)).T
-            descend_face(
-                factor,
-                low[face],
-                high[face],
-                moved,
-                face_slope,
-                np.empty(len(face)),
-                np.zeros(len(face), bool),
-            )
+            scratch = np.empty(len(face)), np.zeros(len(face), bool)
+            descend_face(factor, low[face], high[face], moved, face_slope, *scratch)
         x[face] = moved
         step = x - start
         slope = first_slope + matrix @ step
-        previous, decrease = (
-            decrease,
-            -float(step @ (first_slope + slope) / 2 + l1 @ (np.abs(x) - np.abs(start))),
-        )
-        pinned_slope = penalty.steepest(
-            x.reshape(coef.shape), slope.reshape(coef.shape) - penalty.l2 * x.reshape(coef.shape)
-        )
-        if (
-            decrease - previous <= SETTLED * decrease
-            or not pinned_slope.ravel()[(x <= low) | (x >= high)].any()
-        ):
+        previous = decrease
+        decrease = -float(step @ (first_slope + slope) / 2 + l1 @ (np.abs(x) - np.abs(start)))
+        if decrease - previous <= SETTLED * decrease:
+            break
+        reached = x.reshape(coef.shape)
+        steepest = penalty.steepest(reached, slope.reshape(coef.shape) - penalty.l2 * reached)
+        if not steepest.ravel()[(x <= low) | (x >= high)].any():  # none that is held wants to move
             break
     return step.reshape(coef.shape), decrease

@@ -6,7 +6,6 @@ import numpy as np
 
 from fastlogreg.data.memory import MemoryRows
 from fastlogreg.data.rows import Rows
-from fastlogreg.solvers.dual_point import slope_of
 from fastlogreg.solvers.newton import first_point
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.stopping import Progress, Result, Status, Stop
@@ -75,7 +74,7 @@ def solve_on_working_sets(
         del gradient  # with many classes it is large
         if result.proof:
             assert isinstance(rows, MemoryRows)
-            objective, gradient = result.proof.objective, slope_of(rows, result.proof.residuals)
+            objective, gradient = result.proof.objective, rows.slope_of(result.proof.residuals)
         else:
             loss, gradient = rows.evaluate(coef)[:2]
             objective = loss + penalty.value(coef)
