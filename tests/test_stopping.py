@@ -5,6 +5,7 @@ import pytest
 import scipy.sparse as sp
 
 from fastlogreg.data.memory import MemoryCurvature
+from fastlogreg.solvers.hessian_steps import HessianSteps
 from tests.exact import Objective
 from tests.promise import draw_labels, optimal_fit, quiet_fit
 from tests.reference import make_data
@@ -127,3 +128,32 @@ def test_no_penalty_and_no_hessian():
     assert reference.value(reference.coef_of(model)) == pytest.approx(
         -np.log(np.where(y, shares, 1 - shares)).sum()
     )
+
+
+@pytest.mark.parametrize(
+    ("shape", "l1_ratio"), [((1500, 180, 2), 0), ((1500, 180, 2), 1), ((3000, 70, 3), 0)]
+)
+def test_the_hessian_before_the_last_step_bounds_the_gap(shape, l1_ratio, monkeypatch):
+    propose, proposals = HessianSteps.propose, []
+    monkeypatch.setattr(
+        HessianSteps, "propose", lambda *args: proposals.append(propose(*args)) or proposals[-1]
+    )
+    X, y = make_data(*shape)
+    n_reused = 0
+    for tol in (1e-1, 1e-2, 1e-3, 1e-4, 1e-5):
+        model = quiet_fit(X, y, C=0.1, l1_ratio=l1_ratio, tol=tol)
+        if proposals[-1].safe:
+            reference, n_reused = Objective(model, X, y), n_reused + 1
+            found = reference.coef_of(model)
+            assert (
+                reference.value(found) - reference.value(reference.polish(found)) <= proposals[-1].gap + 1e-10
+            )
+    assert n_reused
+
+
+@pytest.mark.parametrize("options", [{"l1_ratio": 1}, {"l1_ratio": 0.5}, {"bounds": (-0.1, 0.3)}])
+@pytest.mark.parametrize("correlation", [0, 0.999999])
+def test_compiled_sweeps_only_start_a_small_fit(options, correlation):
+    X, y = make_data(200, 8)
+    X[:, 1:4] = correlation * X[:, :1] + np.sqrt(1 - correlation**2) * X[:, 1:4]
+    optimal_fit(X * np.geomspace(1e-2, 1e3, 8) + 50, y, within=1e-10, C=3, **options)

@@ -28,8 +28,8 @@ NEGLIGIBLE_COST = 3e7
 PASS_OVERHEAD = 2e6
 # The Hessian is drawn afresh when a step leaves more than this share of the gap, or than a fresh one would.
 POOR_PROGRESS = 0.01
-# A lower bound is drawn this much larger than should just prove the gap.
-BOUND_MARGIN = 3
+# A lower bound is drawn this much larger than should just prove the gap, and has this many terms at least.
+BOUND_MARGIN, BOUND_TERMS_PER_COEFFICIENT = 1.5, 100
 # A point goes without a Hessian if its gap is forecast to be this many times smaller than it need be.
 FORECAST_MARGIN = 10
 
@@ -74,9 +74,7 @@ class HessianSteps(Stepper):
         if self.n_terms == np.inf:
             return Proposal(*self.step(self.draw(point, np.inf), slope, point), exact=True)
 
-        stale = self.last is None or not self.update(
-            (point.coef - self.last[0]).ravel(), (slope - self.last[1]).ravel()
-        )
+        stale = self.last is None or not self.update(point.coef, slope, *self.last)
         if self.last and not stale:
             step, gap = self.updated_step(slope, point)
             poor = max(POOR_PROGRESS, min(0.1, 5 * self.rows.n_coefficients / self.n_terms))
@@ -122,14 +120,19 @@ class HessianSteps(Stepper):
 
     def prove(self, point: Point, slope: np.ndarray, step: np.ndarray, closeness: float) -> Proposal | None:
         """Bound the gap, unless one more iteration and a smaller sample would cost less."""
-        n_effective = self.rows.n_rows * self.rows.n_outputs
-        n_terms = max(closeness * n_effective, self.n_terms / BOUND_MARGIN) * self.bound_margin
-        if min(n_terms, self.rows.n_terms) > 1.5 * self.n_terms + self.terms_per_pass and closeness > 1e-4:
+        rows, n_effective = self.rows, self.rows.n_rows * self.rows.n_outputs
+        # A share s of the rows gives 1 / s times the gap, and times the step, which must still look safe.
+        for_safety = n_effective * move_bound(rows, step) / SAFE_MOVE * self.bound_margin
+        least = min(max(for_safety, BOUND_TERMS_PER_COEFFICIENT * rows.n_coefficients), self.n_terms)
+        n_terms = max(closeness * n_effective, least / BOUND_MARGIN) * self.bound_margin
+        if min(n_terms, rows.n_terms) > self.n_terms + self.terms_per_pass / 2 and closeness > 1e-4:
             return None
-        self.bound_margin *= 8  # in case this one fails
-        if n_terms > self.rows.n_terms / 2:
+        self.bound_margin *= 16  # in case this one fails
+        if n_terms > rows.n_terms / 2:
             self.start_from(self.draw(point, np.inf))
-            return Proposal(*self.updated_step(slope, point), exact=True)
+            step, gap = self.updated_step(slope, point)
+            self.last = point.coef, slope, gap
+            return Proposal(step, gap, exact=True)
         return Proposal(step, self.gap_from(self.draw(point, n_terms, lower_bound=True), slope, point))
 
     def gap_from(self, lower_bound: np.ndarray, slope: np.ndarray, point: Point) -> float:
@@ -160,13 +163,28 @@ class HessianSteps(Stepper):
         step = corrected_step(slope.ravel(), partial(solve_factored, self.factor), self.corrections)
         return step.reshape(slope.shape), -float(step @ slope.ravel())
 
-    def update(self, step: np.ndarray, change: np.ndarray) -> bool:
+    def update(
+        self,
+        coef: np.ndarray,
+        slope: np.ndarray,
+        last_coef: np.ndarray,
+        last_slope: np.ndarray,
+        last_gap: float,
+    ) -> bool:
         """BFGS: make the matrix agree with the last change of slope. Fails if they disagree badly."""
-        expected = self.matrix @ step
-        found_curvature, expected_curvature = step @ change, step @ expected
-        if not 0 < expected_curvature / 4 < found_curvature < 4 * expected_curvature:
+        step, change = (coef - last_coef).ravel(), (slope - last_slope).ravel()
+        found = step @ change
+        if not self.by_coordinates:
+            # The step is a multiple of the one that gave `last_gap`, so its curvature needs no product.
+            self.corrections.append((step, change))
+            return agree(found, (step @ last_slope.ravel()) ** 2 / (last_gap or np.inf))
+        product = self.matrix @ step
+        if not agree(found, expected := step @ product):
             return False
-        self.corrections.append((step, change))
-        blas.dger(1 / found_curvature, change, change, a=self.matrix.T, overwrite_a=True)
-        blas.dger(-1 / expected_curvature, expected, expected, a=self.matrix.T, overwrite_a=True)
+        blas.dger(1 / found, change, change, a=self.matrix.T, overwrite_a=True)
+        blas.dger(-1 / expected, product, product, a=self.matrix.T, overwrite_a=True)
         return bool((self.matrix.diagonal() > 0).all())
+
+
+def agree(found_curvature: float, expected_curvature: float) -> bool:
+    return bool(0 < expected_curvature / 4 < found_curvature < 4 * expected_curvature)
