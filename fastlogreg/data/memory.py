@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from scipy.special import expit
 
 from fastlogreg.data.dense import DenseMatrix
 from fastlogreg.data.matrix import (
@@ -166,6 +167,11 @@ class MemoryRows(Rows):
         """`margins` with the offsets."""
         self.meter.entries += self.n_entries
         return self.matrix.predict(coef, np.zeros(len(coef)), self.target.offsets)
+
+    def residuals(self, coefs: np.ndarray) -> np.ndarray:
+        """Of two-class models, as models × rows, before the rows' weights."""
+        log_odds = self.margins(coefs).T + (self.target.offsets if self.target.offsets.size else 0)
+        return expit(log_odds) * (1 - self.target.labels) - expit(-log_odds) * self.target.labels
 
     def slope_of(self, residuals: np.ndarray) -> np.ndarray:
         """The loss's gradient if the rows had these residuals, outputs × rows, before their weights."""

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit
 
 from fastlogreg.data.memory import MemoryCurvature, MemoryRows
 from fastlogreg.kernels.several import evaluate_several
@@ -32,9 +31,3 @@ class SeveralModels:
         rows.meter.entries += rows.n_entries
         losses, curvatures = totals.sum(axis=0)[:n_models].T
         return Evaluations(losses, matrix.total(gradients)[:n_models], curvatures)
-
-
-def gradients_of_all(rows: MemoryRows, subset: MemoryRows, coefs: np.ndarray) -> np.ndarray:
-    """For all the columns of `rows`, of models that use only those of `subset`."""
-    offsets = rows.target.offsets if rows.target.offsets.size else 0
-    return rows.slope_of(expit(subset.margins(coefs).T + offsets) - rows.target.labels)

@@ -97,8 +97,9 @@ class HessianSteps(Stepper):
         move = self.largest_move(point.coef - before[0]) if before and self.hopeful else np.inf
         self.reused, self.hopeful, self.with_matrix = False, False, not in_memory
         if move <= SAFE_MOVE:  # each unit of log-odds moved costs a row at most a factor of e in curvature
-            if (gap := self.gap_from(self.matrix * np.exp(-move), slope, point)) <= allowed_gap:
-                return Proposal(0 * slope, gap, safe=True)
+            step, gap = self.step_on_bound(self.matrix * np.exp(-move), slope, point)
+            if gap <= allowed_gap:  # after half a safe move, the step cannot be twice too long
+                return Proposal(step, gap, exact=move <= SAFE_MOVE / 2, safe=True)
             if not in_memory:  # a Hessian here would cost a pass of its own
                 self.reused = True
                 return Proposal(self.step(self.matrix, slope, point)[0])
@@ -133,12 +134,13 @@ class HessianSteps(Stepper):
             step, gap = self.updated_step(slope, point)
             self.last = point.coef, slope, gap
             return Proposal(step, gap, exact=True)
-        return Proposal(step, self.gap_from(self.draw(point, n_terms, lower_bound=True), slope, point))
+        bound = self.draw(point, n_terms, lower_bound=True)
+        return Proposal(step, self.step_on_bound(bound, slope, point)[1])
 
-    def gap_from(self, lower_bound: np.ndarray, slope: np.ndarray, point: Point) -> float:
-        """It holds only if the bound's own step is safe. Another may be too short to reveal a tail."""
-        longest, gap = self.step(lower_bound, slope, point)
-        return gap if is_safe(self.rows, point, longest) else np.inf
+    def step_on_bound(self, bound: np.ndarray, slope: np.ndarray, point: Point) -> tuple[np.ndarray, float]:
+        """The gap holds only if the bound's own step is safe. Another may be too short to reveal a tail."""
+        longest, gap = self.step(bound, slope, point)
+        return longest, gap if is_safe(self.rows, point, longest) else np.inf
 
     def retry(self) -> bool:
         sampled, self.n_terms = self.n_terms < np.inf, np.inf

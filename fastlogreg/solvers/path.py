@@ -7,7 +7,6 @@ import numpy as np
 
 from fastlogreg.data.memory import MemoryRows
 from fastlogreg.data.rows import Rows
-from fastlogreg.data.several import gradients_of_all
 from fastlogreg.solvers.choice import solve
 from fastlogreg.solvers.epochs import Schedule
 from fastlogreg.solvers.grid import at_C
@@ -120,7 +119,7 @@ class Path:
             stages = list(narrow.one_by_one(stretch, [(C, coef[:, kept]) for C, coef in recent]))
             coefs = np.zeros((len(stages), rows.n_features + 1))
             coefs[:, kept] = [stage.result.coef[0] for stage in stages]
-            found = open_slopes(unit, gradients_of_all(rows, narrow_rows, coefs[:, kept]))
+            found = open_slopes(unit, rows.slope_of(narrow_rows.residuals(coefs[:, kept])))
             entering = (found > unit.l1[:-1] / stretch[:, None]) & ~likely
             missed = entering.any(axis=0)
             for C, stage, coef, pull_there, wrong in zip(

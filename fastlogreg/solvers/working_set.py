@@ -72,13 +72,22 @@ def solve_on_working_sets(
         result = solve(subset, penalty.columns(chosen), start, stop if final else rough)
         coef[:, kept], proven = result.coef, result if final else None
         del gradient  # with many classes it is large
-        if result.proof:
-            assert isinstance(rows, MemoryRows)
-            objective, gradient = result.proof.objective, rows.slope_of(result.proof.residuals)
-        else:
-            loss, gradient = rows.evaluate(coef)[:2]
-            objective = loss + penalty.value(coef)
+        objective, gradient = seen_by_all(rows, penalty, coef, subset, result)
     return Result(coef, Status.OUT_OF_ITERATIONS, "cd")
+
+
+def seen_by_all(
+    rows: Rows, penalty: Penalty, coef: np.ndarray, subset: Rows, result: Result
+) -> tuple[float, np.ndarray]:
+    """The objective, and every column's slope, after a round on `subset`."""
+    if isinstance(rows, MemoryRows) and isinstance(subset, MemoryRows):
+        if result.proof:
+            return result.proof.objective, rows.slope_of(result.proof.residuals)
+        if rows.n_outputs == 1 and not rows.is_sparse:  # margins from all of a wide X could take a read more
+            objective = subset.evaluate(result.coef).loss + penalty.value(coef)
+            return objective, rows.slope_of(subset.residuals(result.coef))
+    loss, gradient = rows.evaluate(coef)[:2]
+    return loss + penalty.value(coef), gradient
 
 
 def widened(result: Result, subset: np.ndarray, coef: np.ndarray) -> Result:
