@@ -22,7 +22,7 @@ from fastlogreg import ConvergenceWarning, Encoder, LogisticRegression
 from fastlogreg.data.memory import MemoryCurvature
 from fastlogreg.data.partitioned import PartitionedRows, gathered
 from fastlogreg.inputs import census, sampling
-from fastlogreg.solvers import hessian_steps
+from fastlogreg.solvers import exact_steps
 
 
 class Source:
@@ -175,7 +175,7 @@ def test_an_earlier_hessian_can_prove_the_gap(monkeypatch, classes, l1_ratio, al
 
     monkeypatch.setattr(PartitionedRows, "evaluate", recording)
     if always:  # even when the forecast is wrong
-        monkeypatch.setattr(hessian_steps, "FORECAST_MARGIN", 0)
+        monkeypatch.setattr(exact_steps, "FORECAST_MARGIN", 1e-300)
     model = LogisticRegression(l1_ratio=l1_ratio, tol=1e-12 if always else 1e-9)
     model.fit_batches(Source(X, y, 50_000))
     expected = LogisticRegression(l1_ratio=l1_ratio, tol=1e-12).fit(X, y)

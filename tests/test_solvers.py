@@ -60,7 +60,7 @@ def test_the_reference_bound_lies_below_the_optimum_and_reaches_it(classes, l1_r
 
 
 def test_the_shapes_reach_every_route(monkeypatch):
-    unused = {"HessianSteps", "ConjugateSteps", "solve_on_working_sets", "dual_fit", "row_space_start"}
+    unused = {"hessian_steps", "ConjugateSteps", "solve_on_working_sets", "dual_fit", "row_space_start"}
 
     def watch(name, route):
         monkeypatch.setattr(choice, name, lambda *args, **more: unused.discard(name) or route(*args, **more))

@@ -5,8 +5,10 @@ import pytest
 import scipy.sparse as sp
 
 from fastlogreg.data.memory import MemoryCurvature
-from fastlogreg.solvers.hessian_steps import HessianSteps
-from tests.exact import Objective
+from fastlogreg.inputs import sampling
+from fastlogreg.solvers import choice
+from fastlogreg.solvers.exact_steps import ExactSteps
+from tests.exact import Objective, gap
 from tests.promise import draw_labels, optimal_fit, quiet_fit
 from tests.reference import make_data
 
@@ -134,9 +136,9 @@ def test_no_penalty_and_no_hessian():
     ("shape", "l1_ratio"), [((1500, 180, 2), 0), ((1500, 180, 2), 1), ((3000, 70, 3), 0)]
 )
 def test_the_hessian_before_the_last_step_bounds_the_gap(shape, l1_ratio, monkeypatch):
-    propose, proposals = HessianSteps.propose, []
+    propose, proposals = ExactSteps.propose, []
     monkeypatch.setattr(
-        HessianSteps, "propose", lambda *args: proposals.append(propose(*args)) or proposals[-1]
+        ExactSteps, "propose", lambda *args: proposals.append(propose(*args)) or proposals[-1]
     )
     X, y = make_data(*shape)
     n_reused = 0
@@ -157,3 +159,45 @@ def test_compiled_sweeps_only_start_a_small_fit(options, correlation):
     X, y = make_data(200, 8)
     X[:, 1:4] = correlation * X[:, :1] + np.sqrt(1 - correlation**2) * X[:, 1:4]
     optimal_fit(X * np.geomspace(1e-2, 1e3, 8) + 50, y, within=1e-10, C=3, **options)
+
+
+def flag_in_one_class(seed, value):
+    """The flag's coefficient overshoots until its rows lose all curvature, and only the ridge pulls on it."""
+    rng = np.random.default_rng(seed)
+    X = rng.standard_normal((30_000, 50))
+    y = (3 * X[:, 0] + rng.logistic(size=len(X)) > 3).astype(int)
+    X[:, -1] = 0
+    X[np.flatnonzero(y == 0)[:6], -1] = value
+    return X, y
+
+
+@pytest.mark.parametrize(("value", "C"), [(99999, 1), (1000, 1e4)])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_last_step_does_not_wake_rows_that_have_no_curvature(seed, value, C):
+    X, y = flag_in_one_class(seed, value)
+    model = optimal_fit(X, y, C=C)
+    assert model.predict_proba(X[X[:, -1] > 0])[:, 1].max() < 1e-3
+
+
+@pytest.mark.parametrize("route", ["exact", "conjugate", "batches"])
+@pytest.mark.parametrize("classes", [2, 3])
+@penalties
+def test_nor_does_it_from_a_warm_start_far_along_a_tail(route, classes, l1_ratio, monkeypatch):
+    X, y = make_data(400, 5, classes)
+    X[:, -1] = 0
+    X[np.flatnonzero(y == 0)[:6], -1] = 1e9
+    model = quiet_fit(X, y, l1_ratio=l1_ratio, warm_start=True)
+    model.coef_[0, -1] += -1e-5 if classes == 2 else 1e-5
+    if route == "conjugate":
+        monkeypatch.setattr(choice, "suits_hessian", lambda *args: False)
+        monkeypatch.setattr(choice, "is_small", lambda *args: False)
+    if route == "batches":
+        monkeypatch.setattr(sampling, "USUAL_BYTES", 1)
+    model.fit_batches(lambda: [(X, y)]) if route == "batches" else model.fit(X, y)
+    assert model.converged_ and gap(model, X, y) <= 1e-6
+
+
+def test_a_small_fits_start_does_not_use_up_its_iterations():
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((2000, 1)) + 0.03 * rng.standard_normal((2000, 5))
+    optimal_fit(X, draw_labels(X[:, 0]), l1_ratio=1, C=1000, max_iter=6)

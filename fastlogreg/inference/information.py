@@ -36,7 +36,8 @@ class Terms:
             np.append(np.arange(len(first)), np.arange(n_features)) + size * np.arange(n_blocks)[:, None]
         )
         lengths = np.tile([size] * rows.has_intercept + [1] * n_features, n_blocks)
-        self.contrasts = sp.csr_array((values, columns.ravel(), np.append(0, np.cumsum(lengths))))
+        starts = np.append(0, np.cumsum(lengths))
+        self.contrasts = sp.csr_array((values, columns.ravel(), starts), (size * n_blocks,) * 2)
 
     def values(self, coef: np.ndarray) -> np.ndarray:
         return self.contrasts @ (coef if len(coef) == 1 else coef - coef[self.base]).ravel()[self.used]

@@ -119,7 +119,7 @@ def survey(
     largest: np.ndarray,
 ) -> None:
     """Each row's `1 + scales @ x²`, NaN if x holds one; and in `largest[block, 0]` a bound on squares."""
-    tile, z = tiles[block], work[block, :2]
+    tile, z = tiles[block], work[block, :2]  # the second row is scratch
     start, stop = block_range(block, n_blocks, X.n_rows)
     for lo in range(start, stop, z.shape[1]):
         m = min(z.shape[1], stop - lo)

@@ -235,7 +235,7 @@ def run_blocks(function: int, data: int, counter: int, n_blocks: int) -> int:
     """Returns whether one thread ran them all."""
     unhelped = 0
     for _ in numba.prange(n_blocks):
-        unhelped += take_blocks(function, data, counter, n_blocks) // n_blocks
+        unhelped += take_blocks(function, data, counter, n_blocks) == n_blocks
     return unhelped
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from fastlogreg.data.rows import HESSIAN_LIMIT, Rows
 from fastlogreg.solvers.conjugate import conjugate_gradients
 from fastlogreg.solvers.duality import loss_gap, penalty_gap, prove
-from fastlogreg.solvers.hessian_steps import HessianSteps, hessian_passes
+from fastlogreg.solvers.hessian_steps import hessian_passes, hessian_steps
 from fastlogreg.solvers.model import Model
-from fastlogreg.solvers.newton import Point, Proposal, Stepper
+from fastlogreg.solvers.newton import Point, Proposal, Stepper, may_wake
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.preconditioner import Preconditioner
 from fastlogreg.solvers.sweeps import ColumnSweeps, GradientSteps
@@ -37,7 +37,7 @@ FACE_SOLVED = 1e-3
 
 class ConjugateSteps(Stepper):
     def __init__(self, rows: Rows, penalty: Penalty, by_columns: bool, proven: bool) -> None:
-        self.fallback: HessianSteps | None = None
+        self.fallback: Stepper | None = None
         self.rows, self.penalty, self.proven = rows, penalty, proven
         self.method = "cd" if by_columns else "newton"
         self.has_dual = proven and rows.n_outputs * (len(penalty.free_features) + 1) <= HESSIAN_LIMIT
@@ -59,7 +59,7 @@ class ConjugateSteps(Stepper):
     def use_hessian(self) -> bool:
         """The way out when the conditioning defeats this method, or the penalty is too weak for a proof."""
         if self.rows.n_coefficients <= HESSIAN_LIMIT:
-            self.fallback = HessianSteps(self.rows, self.penalty, self.method == "cd", self.proven)
+            self.fallback = hessian_steps(self.rows, self.penalty, self.method == "cd", self.proven)
         return self.fallback is not None
 
     def propose(self, point: Point, allowed_gap: float) -> Proposal:
@@ -69,7 +69,7 @@ class ConjugateSteps(Stepper):
             self.has_dual
             and penalty_gap(self.penalty, point.coef, point.at.gradient, point.objective) <= allowed_gap
         ):
-            proposal = prove(Model(self.penalty, point), self.penalty)
+            proposal = self.prove(Model(self.penalty, point))
             if proposal.gap <= allowed_gap:
                 return proposal
         self.preconditioner.refresh(point)
@@ -82,7 +82,7 @@ class ConjugateSteps(Stepper):
             and self.could_be_last(model, allowed_gap)
         ):
             self.refine(model, allowed_gap)
-            proposal = prove(model, self.penalty)
+            proposal = self.prove(model)
             at_round_off = CAUTION * abs(model.decrease()) <= allowed_gap and model.work <= self.max_work
             if (
                 proposal.gap > allowed_gap
@@ -100,6 +100,13 @@ class ConjugateSteps(Stepper):
         self.n_steps += 1
         if self.work > self.max_work or self.n_steps > MOST_STEPS:
             self.use_hessian()
+        return proposal
+
+    def prove(self, model: Model) -> Proposal:
+        """The duality gap is that after the step. If it may have to be left out, its gain counts as well."""
+        proposal = prove(model, self.penalty)
+        if proposal.gap < np.inf and may_wake(self.rows, model.point, proposal.step):
+            return proposal._replace(gap=proposal.gap + 2 * abs(model.decrease()))
         return proposal
 
     def trust_region(self, point: Point) -> Penalty:

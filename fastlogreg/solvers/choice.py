@@ -9,7 +9,7 @@ from fastlogreg.data.rows import HESSIAN_LIMIT, Rows
 from fastlogreg.solvers.cg_steps import ConjugateSteps
 from fastlogreg.solvers.dual_fit import dual_fit
 from fastlogreg.solvers.epochs import Schedule
-from fastlogreg.solvers.hessian_steps import HessianSteps, hessian_passes
+from fastlogreg.solvers.hessian_steps import hessian_passes, hessian_steps
 from fastlogreg.solvers.newton import Stepper, minimise, null_model
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.quasi_newton import QuasiNewtonSteps
@@ -75,8 +75,10 @@ def descend(
     solver: str | Schedule,
 ) -> Result:
     if isinstance(rows, MemoryRows) and solver in ("auto", "newton") and is_small(rows):
-        start, n_before = null_model(rows, penalty) if start is None else start, len(progress.entries)
-        start, solved = small_fit(rows, penalty, start, Stop(ROUND_OFF, stop.max_iter), progress)
+        # Unless it is smooth, this is only a start, whose steps do not count.
+        counted, n_before = progress if penalty.is_smooth else Progress(rows), len(progress.entries)
+        start = null_model(rows, penalty) if start is None else start
+        start, solved = small_fit(rows, penalty, start, Stop(ROUND_OFF, stop.max_iter), counted)
         if solved:
             return Result(start, Status.CONVERGED, "newton")
         stop = replace(stop, max_iter=stop.max_iter + n_before - len(progress.entries))
@@ -98,7 +100,7 @@ def descend(
         start = result.coef
     stepper: Stepper
     if with_hessian:
-        stepper = HessianSteps(rows, penalty, solver == "cd", stop.proven)
+        stepper = hessian_steps(rows, penalty, solver == "cd", stop.proven)
     else:
         stepper = ConjugateSteps(rows, penalty, by_columns, stop.proven)
     if isinstance(solver, Schedule):

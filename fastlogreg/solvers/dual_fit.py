@@ -13,7 +13,7 @@ from fastlogreg.kernels.quadratic import LEAST_CURVATURE
 from fastlogreg.solvers.dual_descent import DualDescent
 from fastlogreg.solvers.dual_point import prove_with
 from fastlogreg.solvers.duality import feasible_gap, feasible_scale
-from fastlogreg.solvers.hessian_steps import HessianSteps, hessian_passes
+from fastlogreg.solvers.hessian_steps import hessian_passes, hessian_steps
 from fastlogreg.solvers.newton import minimise, null_model
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.stopping import Progress, Proof, Result, Status, Stop
@@ -134,6 +134,6 @@ def catch_up(descent: DualDescent, stop: Stop) -> np.ndarray:
     kept, their_penalty = np.append(lagging, -1), penalty.columns(lagging)
     start, coef[:, kept] = np.asfortranarray(coef[:, kept]), 0
     few = rows.columns(lagging).offset_by(rows.log_odds(coef))
-    steps = HessianSteps(few, their_penalty, by_coordinates=False, proven=False)
+    steps = hessian_steps(few, their_penalty, by_coordinates=False, proven=False)
     coef[:, kept] = minimise(few, their_penalty, start, stop, Progress(few), steps).coef
     return coef

@@ -25,6 +25,8 @@ UNBENT_SLOPE = 0.9
 NEGLIGIBLE_MOVE = 1e-8
 # Only columns with values this large are worth a pass to see whether round-off has swamped their curvature.
 EXTREME_REACH = 1e9
+# A row whose curvature has underflowed lies so far out that a smaller move leaves its loss as foreseen.
+WAKING_MOVE = UNDERFLOW_MARGIN / 4
 
 
 class Point(NamedTuple):
@@ -36,7 +38,7 @@ class Point(NamedTuple):
 class Proposal(NamedTuple):
     step: np.ndarray
     gap: float = np.inf  # bounds the distance from the optimal objective, provided that `step` is a safe move
-    exact: bool = False  # if so, the gap still holds after the step
+    exact: bool = False  # if so, the gap still holds after the step, unless that `may_wake` rows
     safe: bool = False  # whether the move is already known to be safe
 
 
@@ -106,7 +108,7 @@ def minimise(
         allowed_gap = stop.allowed_gap(point.objective)
         step, gap, exact, safe = stepper.propose(point, allowed_gap)
         if gap <= allowed_gap and not stop.proven:
-            return Result(penalty.clip(point.coef + step), Status.CONVERGED, stepper.method)
+            return Result(after_last_step(rows, penalty, point, step), Status.CONVERGED, stepper.method)
         suspect = point.at.saturated and len(penalty.free_features) and stop.proven
         if suspect and (gap <= allowed_gap or point.at.loss <= SATURATED * null_loss(rows)):
             separated = separated_features(rows, point.at.curvature, penalty.free_features)
@@ -115,9 +117,8 @@ def minimise(
         if gap <= allowed_gap and (safe or is_safe(rows, point, step)):
             if is_swamped(rows, penalty, point):
                 return Result(point.coef, Status.STALLED, stepper.method)
-            return Result(
-                penalty.clip(point.coef + step) if exact else point.coef, Status.CONVERGED, stepper.method
-            )
+            coef = after_last_step(rows, penalty, point, step) if exact else point.coef
+            return Result(coef, Status.CONVERGED, stepper.method)
         if iteration == stop.max_iter:
             break
         if gap <= ROUND_OFF * point.objective:
@@ -144,6 +145,19 @@ def move_bound(rows: Rows, step: np.ndarray) -> float:
 def is_safe(rows: Rows, point: Point, step: np.ndarray) -> bool:
     """One huge cell can supply all of a column's curvature, and hide a large gap behind a small decrement."""
     return move_bound(rows, step) <= SAFE_MOVE or point.at.curvature.largest_move(step) <= SAFE_MOVE
+
+
+def may_wake(rows: Rows, point: Point, step: np.ndarray) -> bool:
+    """Whether the step could bring back rows that have no curvature, and of which it so knows nothing."""
+    return point.at.saturated and not move_bound(rows, step) <= WAKING_MOVE
+
+
+def after_last_step(rows: Rows, penalty: Penalty, point: Point, step: np.ndarray) -> np.ndarray:
+    """It is taken without a look, unless it could do harm."""
+    coef = penalty.clip(point.coef + step)
+    if may_wake(rows, point, step) and not visit(rows, penalty, coef, False).objective <= point.objective:
+        return point.coef
+    return coef
 
 
 def is_swamped(rows: Rows, penalty: Penalty, point: Point) -> bool:

@@ -1,4 +1,4 @@
-"""Small, dense, binary problems, by exact Newton steps that stay in compiled code."""
+"""Small, dense, binary problems, by Newton steps that stay in compiled code."""
 
 import numpy as np
 
