@@ -7,7 +7,6 @@ import numpy as np
 from numba import types
 from numba.extending import overload
 
-from fastlogreg.data.matrix import read_only
 from fastlogreg.data.memory import MemoryRows, make_target, matrix_of
 from fastlogreg.inputs.arrays import as_numbers, check_matrix, check_weights, per_row
 from fastlogreg.inputs.labels import as_labels
@@ -27,10 +26,9 @@ def log_sigmoid(z: Any) -> Any:
 
 
 def elementwise(z: Any, logarithm: bool, n_jobs: int | None = None) -> Any:
-    values = np.asarray(as_numbers(z, "z"), np.float64, order="C")
-    out = np.empty(values.shape)
-    map_sigmoid(block_count(out.size, n_jobs), read_only(values.ravel()), logarithm, out.ravel())
-    return out[()]
+    values = np.array(as_numbers(z, "z"), np.float64, order="K")
+    map_sigmoid(block_count(values.size, n_jobs), values.ravel("K"), logarithm)
+    return values[()]
 
 
 def allow_in_jitted_code(function: Callable[[Any], Any], of_number: Any) -> None:

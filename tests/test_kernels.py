@@ -61,7 +61,16 @@ def test_sigmoid_at_the_extremes():
     assert np.isnan(sigmoid(np.nan)) and np.isnan(log_sigmoid(np.nan))
 
 
-@pytest.mark.parametrize("z", [2, [1, -3], np.ones((2, 0)), np.arange(12, dtype="f4").reshape(3, 4).T[::2]])
+@pytest.mark.parametrize(
+    "z",
+    [
+        2,
+        [1, -3],
+        np.ones((2, 0)),
+        np.arange(12, dtype="f4").reshape(3, 4).T[::2],
+        np.arange(24.0).reshape(2, 3, 4).transpose(1, 2, 0)[::-1],
+    ],
+)
 def test_sigmoid_keeps_the_shape_and_leaves_its_input(z):
     before = np.array(z, float)
     assert np.shape(sigmoid(z)) == before.shape

@@ -7,8 +7,8 @@ from fastlogreg.kernels.threads import block_range, parallel
 
 
 @parallel
-def map_sigmoid(block: int, n_blocks: int, values: np.ndarray, logarithm: bool, out: np.ndarray) -> None:
+def map_sigmoid(block: int, n_blocks: int, values: np.ndarray, logarithm: bool) -> None:
     start, stop = block_range(block, n_blocks, len(values))
-    given, part = values[start:stop], out[start:stop]
+    part = values[start:stop]
     for i in range(len(part)):
-        part[i] = log_sigmoid_of(given[i]) if logarithm else sigmoid_of(given[i])
+        part[i] = log_sigmoid_of(part[i]) if logarithm else sigmoid_of(part[i])
