@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, softmax
 
 from fastlogreg.data.dense import DenseMatrix
 from fastlogreg.data.matrix import (
@@ -168,10 +168,15 @@ class MemoryRows(Rows):
         self.meter.entries += self.n_entries
         return self.matrix.predict(coef, np.zeros(len(coef)), self.target.offsets)
 
-    def residuals(self, coefs: np.ndarray) -> np.ndarray:
-        """Of two-class models, as models × rows, before the rows' weights."""
-        log_odds = self.margins(coefs).T + (self.target.offsets if self.target.offsets.size else 0)
-        return expit(log_odds) * (1 - self.target.labels) - expit(-log_odds) * self.target.labels
+    def residuals(self, coef: np.ndarray) -> np.ndarray:
+        """Outputs × rows, before the rows' weights. With two classes, `coef` may hold several models."""
+        labels, _, offsets = self.target
+        log_odds = self.margins(coef).T + (offsets if offsets.size else 0)
+        if self.n_outputs == 1:
+            return expit(log_odds) * (1 - labels) - expit(-log_odds) * labels
+        errors = softmax(log_odds, axis=0)
+        errors[labels, np.arange(len(labels))] -= 1
+        return errors
 
     def slope_of(self, residuals: np.ndarray) -> np.ndarray:
         """The loss's gradient if the rows had these residuals, outputs × rows, before their weights."""

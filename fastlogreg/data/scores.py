@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.special import expit, softmax
 
 from fastlogreg.data.dense import DenseMatrix
 
@@ -17,22 +16,11 @@ if TYPE_CHECKING:
 BLOCK_ENTRIES = 2**19
 
 
-def residuals(rows: "MemoryRows", coef: np.ndarray) -> np.ndarray:
-    """The slope of each row's weighted loss in its margins, as outputs × rows."""
-    labels, _, offsets = rows.target
-    margins = rows.margins(coef).T + (offsets if offsets.size else 0)
-    if len(coef) == 1:
-        return (expit(margins) - labels) * rows.weights
-    errors = softmax(margins, axis=0)
-    errors[labels, np.arange(len(labels))] -= 1
-    return errors * rows.weights
-
-
 def row_products(
     rows: "MemoryRows", coef: np.ndarray, gram: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
     """As `Rows.score_products`, from `gram(f)`, the sum of f²·x·xᵀ over the rows."""
-    slopes, size = residuals(rows, coef), coef.shape[1]
+    slopes, size = rows.residuals(coef) * rows.weights, coef.shape[1]
     total = np.empty((len(coef), size, len(coef), size))
     for k, own in enumerate(slopes):
         total[k, :, k] = gram(own)
@@ -43,7 +31,7 @@ def row_products(
 
 def cluster_products(rows: "MemoryRows", coef: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, int]:
     """The same over the gradients of whole groups; and how many groups have any weight."""
-    slopes, used = residuals(rows, coef), np.flatnonzero(rows.weights)
+    slopes, used = rows.residuals(coef) * rows.weights, np.flatnonzero(rows.weights)
     used = used[np.argsort(groups[used], kind="stable")]
     numbers = np.r_[0, np.cumsum(np.diff(groups[used]) != 0)]
     total, unfinished = np.zeros((coef.size, coef.size)), np.zeros(coef.size)

@@ -61,9 +61,8 @@ class Inverse(NamedTuple):
 
     def undetermined(self, terms: Terms) -> np.ndarray:
         lengths = np.sqrt(terms.contrasts.power(2) @ self.scale**2)
-        return (
-            np.linalg.norm(terms.contrasts @ (self.scale[:, None] * self.null), axis=1) > INVOLVED * lengths
-        )
+        null_parts = terms.contrasts @ (self.scale[:, None] * self.null)
+        return np.linalg.norm(null_parts, axis=1) > INVOLVED * lengths
 
 
 def invert(hessian: np.ndarray) -> Inverse:

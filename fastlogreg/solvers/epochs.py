@@ -11,7 +11,7 @@ from fastlogreg.data.epochs import Epoch, row_norms, shifted_rows
 from fastlogreg.data.memory import MemoryCurvature, MemoryRows
 from fastlogreg.kernels.quadratic import LEAST_CURVATURE
 from fastlogreg.kernels.sgd import Rule
-from fastlogreg.solvers.newton import Point
+from fastlogreg.solvers.newton import Point, ridged_slope
 from fastlogreg.solvers.penalty import Penalty, inner
 from fastlogreg.solvers.quadratic import cholesky, coordinate_step, with_ridge
 
@@ -125,7 +125,7 @@ class WhitenedEpoch:
         self.rows, self.penalty, self.point, self.caution = rows, penalty, point, caution
         n_terms = max(TERMS_PER_COEFFICIENT * rows.n_coefficients, FEWEST_TERMS) * doubt / caution**2
         self.matrix = with_ridge(point.at.curvature.matrix(n_terms), penalty)
-        self.slope = point.at.gradient + penalty.l2 * point.coef
+        self.slope = ridged_slope(point, penalty)
         self.start, self.face = point.coef, np.arange(point.coef.size)
         if not penalty.is_smooth:
             step, decrease = coordinate_step(self.matrix, self.slope, point.coef, penalty)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastlogreg.data.rows import Rows
-from fastlogreg.solvers.newton import Point, Proposal, Stepper, is_safe, move_bound
+from fastlogreg.solvers.newton import Point, Proposal, Stepper, is_safe, move_bound, ridged_slope
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.quadratic import best_step, with_ridge
 from fastlogreg.solvers.stopping import SAFE_MOVE
@@ -37,7 +37,7 @@ class ExactSteps(Stepper):
         return self.reused
 
     def propose(self, point: Point, allowed_gap: float) -> Proposal:
-        rows, slope = self.rows, point.at.gradient + self.penalty.l2 * point.coef
+        rows, slope = self.rows, ridged_slope(point, self.penalty)
         last_gap = self.drawn.gap if self.drawn else 0.0
         self.with_matrix, self.reused = not rows.in_memory, False
         proposal, self.drawn = self.drawn and self.reusing(self.drawn, point, slope, allowed_gap), None

@@ -11,7 +11,7 @@ from scipy.linalg import blas
 
 from fastlogreg.data.rows import Rows
 from fastlogreg.solvers.exact_steps import ExactSteps
-from fastlogreg.solvers.newton import Point, Proposal, move_bound
+from fastlogreg.solvers.newton import Point, Proposal, move_bound, ridged_slope
 from fastlogreg.solvers.penalty import Penalty
 from fastlogreg.solvers.quadratic import cholesky, solve_factored
 from fastlogreg.solvers.quasi_newton import Corrections, corrected_step
@@ -71,7 +71,7 @@ class SampledSteps(ExactSteps):
     def propose(self, point: Point, allowed_gap: float) -> Proposal:
         if self.n_terms == np.inf:
             return super().propose(point, allowed_gap)
-        slope = point.at.gradient + self.penalty.l2 * point.coef
+        slope = ridged_slope(point, self.penalty)
         stale = self.last is None or not self.update(point.coef, slope, *self.last)
         if self.last and not stale:
             step, gap = self.updated_step(slope, point)

@@ -88,6 +88,10 @@ def visit(rows: Rows, penalty: Penalty, coef: np.ndarray, with_matrix: bool) -> 
     return Point(coef, at.loss + penalty.value(coef), at)
 
 
+def ridged_slope(point: Point, penalty: Penalty) -> np.ndarray:
+    return point.at.gradient + penalty.l2 * point.coef
+
+
 def first_point(rows: Rows, penalty: Penalty, start: np.ndarray | None, with_matrix: bool) -> Point:
     """At `start`, unless the null model is better."""
     if start is None:
@@ -173,12 +177,12 @@ def line_search(
     visit: Callable[[np.ndarray], Point], penalty: Penalty, start: Point, step: np.ndarray
 ) -> Point | None:
     def slope_at(point: Point) -> float:
-        slope = point.at.gradient + penalty.l2 * point.coef
+        slope = ridged_slope(point, penalty)
         if not penalty.is_smooth:
             slope += penalty.l1 * np.sign(np.where(point.coef == 0, step, point.coef))
         return inner(slope, step)
 
-    promised = inner(start.at.gradient + penalty.l2 * start.coef, step)
+    promised = inner(ridged_slope(start, penalty), step)
     if not penalty.is_smooth:
         promised += float(((np.abs(start.coef + step) - np.abs(start.coef)) @ penalty.l1).sum())
     noise = ROUND_OFF * start.objective

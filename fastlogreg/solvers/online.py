@@ -14,7 +14,7 @@ from fastlogreg.data.centring import shifted
 from fastlogreg.data.rows import Rows
 from fastlogreg.kernels.online import VALUE, Summary
 from fastlogreg.solvers.choice import sample_fit
-from fastlogreg.solvers.newton import Point, is_safe, line_search
+from fastlogreg.solvers.newton import Point, is_safe, line_search, ridged_slope
 from fastlogreg.solvers.penalty import Penalty, inner
 from fastlogreg.solvers.quadratic import cholesky, coordinate_step, solve_factored, with_ridge
 from fastlogreg.solvers.quasi_newton import MOST_CORRECTIONS, Corrections, corrected_step
@@ -140,10 +140,6 @@ class BlockLearner:
         )
         self.measured_at = self.measured_at if assumed else seen
         return True
-
-
-def ridged_slope(point: Point, penalty: Penalty) -> np.ndarray:
-    return point.at.gradient + penalty.l2 * point.coef
 
 
 def quasi_newton(

@@ -6,7 +6,7 @@ import numpy as np
 
 from fastlogreg.data.rows import Rows
 from fastlogreg.solvers.duality import penalty_gap
-from fastlogreg.solvers.newton import Point, Proposal, Stepper
+from fastlogreg.solvers.newton import Point, Proposal, Stepper, ridged_slope
 from fastlogreg.solvers.penalty import Penalty, inner
 from fastlogreg.solvers.preconditioner import Preconditioner
 
@@ -49,7 +49,7 @@ class QuasiNewtonSteps(Stepper):
         return False
 
     def propose(self, point: Point, allowed_gap: float) -> Proposal:
-        penalty, slope = self.penalty, point.at.gradient + self.penalty.l2 * point.coef
+        penalty, slope = self.penalty, ridged_slope(point, self.penalty)
         if self.last and inner(move := point.coef - self.last[0], change := slope - self.last[1]) > 0:
             self.corrections = [*self.corrections[1 - MOST_CORRECTIONS :], (move, change)]
         if self.n_steps in (0, DIAGONAL_STEPS):
