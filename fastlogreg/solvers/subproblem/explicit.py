@@ -14,7 +14,7 @@ from fastlogreg.kernels.active_set import step_within_box, sweep_coordinates
 from fastlogreg.objective.penalty import Penalty
 from fastlogreg.solvers.subproblem.cholesky import cholesky, is_reliable, solve_factored
 
-SWEEPS_PER_ROUND = 4
+SWEEPS_PER_ROUND = 12
 MOST_ROUNDS = 100
 # Coordinate descent ends with a round that adds less than this fraction to the decrease.
 NEGLIGIBLE_ROUND = 1e-5
