@@ -6,8 +6,8 @@ from fastlogreg.estimators.cross_validation import LogisticRegressionCV
 from fastlogreg.estimators.loading import load
 from fastlogreg.estimators.logistic import LogisticRegression
 from fastlogreg.estimators.path import regularization_path
+from fastlogreg.frames.encoder import Encoder
 from fastlogreg.functions import log_sigmoid, loss_and_gradient, sigmoid
-from fastlogreg.inputs.encoder import Encoder
 from fastlogreg.storage.migrations import register_old_modules
 from fastlogreg.warm_up import precompile
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from fastlogreg.inputs.notices import warn
 from fastlogreg.inputs.predictions import (
     Truth,
     check_finite,
@@ -14,6 +13,7 @@ from fastlogreg.inputs.predictions import (
     match_scores,
     read_truth,
 )
+from fastlogreg.messages import warn
 
 __all__ = [
     "ConfusionMatrix",

@@ -6,8 +6,9 @@ import numpy as np
 import scipy.sparse as sp
 
 from fastlogreg import metrics
-from fastlogreg.inputs.columns import names_of
-from fastlogreg.inputs.frames import Kind, is_frame, read
+from fastlogreg.frames.columns import names_of
+from fastlogreg.frames.tables import Kind, read
+from fastlogreg.inputs.containers import is_frame
 from fastlogreg.inputs.predictions import check_probabilities, match_scores, read_truth
 
 if TYPE_CHECKING:

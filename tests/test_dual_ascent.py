@@ -6,9 +6,9 @@ import scipy.sparse as sp
 
 from bench import generators
 from fastlogreg import LogisticRegression
-from fastlogreg.inputs.problem import Reading, read_problem
 from fastlogreg.objective import dual_variables, penalised_loss
 from fastlogreg.objective.penalty import Penalty
+from fastlogreg.problem import Reading, read_problem
 from fastlogreg.solvers.certificates.dual_point import dual_certificate
 from tests.exact import Objective, gap
 from tests.promise import draw_labels, optimal_fit, quiet_fit

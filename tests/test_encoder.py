@@ -20,8 +20,8 @@ from sklearn.exceptions import NotFittedError
 from sklearn.preprocessing import OneHotEncoder
 from sklearn.utils.estimator_checks import check_estimator
 
-from fastlogreg.inputs.encoder import Encoder
-from fastlogreg.inputs.frames import is_frame
+from fastlogreg.frames.encoder import Encoder
+from fastlogreg.inputs.containers import is_frame
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -351,7 +351,7 @@ def test_is_frame():
     assert all(is_frame(make(SMALL)) for make in LIBRARIES.values())
     assert not any(map(is_frame, [[[1]], pd.Series([1]), pl.LazyFrame(SMALL)]))
     code = (
-        "import sys, numpy, scipy.sparse as sp; from fastlogreg.inputs.frames import is_frame\n"
+        "import sys, numpy, scipy.sparse as sp; from fastlogreg.inputs.containers import is_frame\n"
         "sys.modules['narwhals.dependencies'] = sys.modules['pandas'] = None\n"
         "assert not is_frame(numpy.eye(2)) and not is_frame(sp.eye(2))"
     )

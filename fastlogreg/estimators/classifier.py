@@ -13,10 +13,11 @@ from fastlogreg.design.prediction import predict_rows
 from fastlogreg.design.sparse_coef import with_dense_coef
 from fastlogreg.estimators.export import as_sklearn
 from fastlogreg.estimators.settings import Settings, coefficient_names
+from fastlogreg.inputs.alignment import warn_if_misaligned
 from fastlogreg.inputs.arrays import check_matrix, check_offsets
-from fastlogreg.inputs.frames import is_dask, is_frame, warn_if_misaligned
-from fastlogreg.inputs.notices import warn
+from fastlogreg.inputs.containers import is_dask, is_frame
 from fastlogreg.kernels.link import LOG_PROBABILITIES, MARGINS, PROBABILITIES
+from fastlogreg.messages import warn
 from fastlogreg.metrics import accuracy
 from fastlogreg.storage import model_file
 

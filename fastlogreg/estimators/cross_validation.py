@@ -19,14 +19,16 @@ from fastlogreg.estimators.path import at_Cs, check_Cs, check_storage, grid, pat
 from fastlogreg.estimators.scoring import FROM_MARGINS, HeldOut, call_scorer, score_path, scorer_of
 from fastlogreg.estimators.settings import PENALTIES, Settings, require, require_flags, require_one_of
 from fastlogreg.estimators.summarising import Summarising
+from fastlogreg.frames.encoder import Encoder
+from fastlogreg.inputs.alignment import warn_if_misaligned
 from fastlogreg.inputs.arrays import check_length, check_weights
-from fastlogreg.inputs.encoder import Encoder
-from fastlogreg.inputs.frames import refuse_dask, warn_if_misaligned
+from fastlogreg.inputs.containers import refuse_dask
 from fastlogreg.inputs.labels import encode_labels
-from fastlogreg.inputs.notices import warn
-from fastlogreg.inputs.problem import Outcomes, Problem, read_outcomes, read_problem
+from fastlogreg.inputs.outcomes import Outcomes, read_outcomes
+from fastlogreg.messages import warn
 from fastlogreg.objective.penalised_loss import Objective
 from fastlogreg.paths.continuation import Path
+from fastlogreg.problem import Problem, read_problem
 from fastlogreg.solvers.driver import solve
 from fastlogreg.solvers.outcome import Result, Status
 from fastlogreg.solvers.plan import Request

@@ -5,9 +5,8 @@ import numpy as np
 from fastlogreg.compat import ConvergenceWarning
 from fastlogreg.design.centring import shifted
 from fastlogreg.estimators.settings import coefficient_names
-from fastlogreg.inputs.columns import listing
-from fastlogreg.inputs.notices import warn
-from fastlogreg.inputs.problem import Problem
+from fastlogreg.messages import listing, warn
+from fastlogreg.problem import Problem
 from fastlogreg.solvers.outcome import Result, Status
 
 # Entries of a separating direction count as equal if they differ by less than this fraction of the largest.

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from fastlogreg.design.centring import shifted
-from fastlogreg.inputs.problem import Problem
 from fastlogreg.kernels.threads import serial_blas
 from fastlogreg.objective.interface import Loss
+from fastlogreg.problem import Problem
 from fastlogreg.solvers.outcome import History, Result, Status
 
 # Below this many entries of X and coefficients, BLAS starts no threads, and limiting it would cost more.

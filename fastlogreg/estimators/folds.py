@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from fastlogreg.estimators.settings import Settings, coefficient_names, is_whole, per_coefficient, require
+from fastlogreg.frames.encoder import Encoder
 from fastlogreg.inputs.arrays import check_length, check_matrix
-from fastlogreg.inputs.encoder import Encoder
-from fastlogreg.inputs.problem import Outcomes, Problem, Reading
+from fastlogreg.inputs.outcomes import Outcomes
 from fastlogreg.objective.memory_loss import MemoryLoss
+from fastlogreg.problem import Problem, Reading
 
 USUAL_FOLDS = 5
 

@@ -8,12 +8,13 @@ import numpy as np
 from fastlogreg.estimators.classifier import LinearClassifier
 from fastlogreg.estimators.settings import schedule_of
 from fastlogreg.estimators.stream import Stream
+from fastlogreg.frames.encoder import Encoder
+from fastlogreg.inputs.alignment import warn_if_misaligned
 from fastlogreg.inputs.arrays import check_length, check_matrix
-from fastlogreg.inputs.encoder import Encoder
-from fastlogreg.inputs.frames import is_frame, refuse_dask, warn_if_misaligned
+from fastlogreg.inputs.containers import is_frame, refuse_dask
 from fastlogreg.inputs.increments import read_classes, read_increment
-from fastlogreg.inputs.problem import check_size
 from fastlogreg.online.stream_batch import Batch
+from fastlogreg.problem import check_size
 
 # The parameters that `partial_fit` depends on. They are checked again only when one has been replaced.
 PARAMETERS = [

@@ -10,12 +10,12 @@ from fastlogreg.estimators.fitting import centred, fitted_attributes, fitting
 from fastlogreg.estimators.incremental import OnlineClassifier
 from fastlogreg.estimators.settings import Settings, coefficient_names, require, resolve_penalty
 from fastlogreg.estimators.summarising import Summarising
-from fastlogreg.inputs.encoder import Encoder
-from fastlogreg.inputs.frames import is_dask
-from fastlogreg.inputs.problem import Problem
+from fastlogreg.frames.encoder import Encoder
+from fastlogreg.inputs.containers import is_dask
 from fastlogreg.objective.penalised_loss import Objective
 from fastlogreg.out_of_core.first_pass import read_batches
 from fastlogreg.out_of_core.sources import read_source
+from fastlogreg.problem import Problem
 from fastlogreg.solvers.driver import solve
 from fastlogreg.solvers.plan import Request
 

@@ -12,10 +12,10 @@ from fastlogreg.estimators.fitting import fitting, uncentred
 from fastlogreg.estimators.logistic import LogisticRegression
 from fastlogreg.estimators.settings import Settings, coefficient_names, is_whole, require, resolve_penalty
 from fastlogreg.inference.likelihood import saturated_loss
-from fastlogreg.inputs.problem import LARGEST_TABLE, Problem
 from fastlogreg.out_of_core.sources import read_source
 from fastlogreg.paths.continuation import Path
 from fastlogreg.paths.grid import useful_range
+from fastlogreg.problem import LARGEST_TABLE, Problem
 from fastlogreg.solvers.outcome import Status
 from fastlogreg.solvers.plan import Request
 

@@ -12,10 +12,11 @@ from fastlogreg.design.prediction import predict_rows
 from fastlogreg.estimators.logistic import LogisticRegression
 from fastlogreg.estimators.settings import require
 from fastlogreg.functions import elementwise
-from fastlogreg.inputs.frames import is_frame
-from fastlogreg.inputs.problem import Outcomes, Problem
+from fastlogreg.inputs.containers import is_frame
+from fastlogreg.inputs.outcomes import Outcomes
 from fastlogreg.kernels.link import MARGINS
 from fastlogreg.metrics import roc_auc
+from fastlogreg.problem import Problem
 
 # As in scikit-learn, so that a class missing from the training rows costs a finite amount.
 LEAST_LOG_PROBABILITY = np.log(np.finfo(np.float64).eps)

@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from fastlogreg.inputs.encoder import Encoder
-from fastlogreg.inputs.notices import warn
-from fastlogreg.inputs.problem import Problem, Reading
+from fastlogreg.frames.encoder import Encoder
+from fastlogreg.messages import warn
 from fastlogreg.objective.penalty import Penalty
+from fastlogreg.problem import Problem, Reading
 from fastlogreg.solvers.methods.svrg import Schedule
 from fastlogreg.solvers.tolerance import Stop
 

@@ -10,14 +10,14 @@ from typing import Any, cast
 import numpy as np
 
 from fastlogreg.estimators.settings import Settings
-from fastlogreg.inputs.encoder import Encoder
-from fastlogreg.inputs.problem import Problem
+from fastlogreg.frames.encoder import Encoder
 from fastlogreg.kernels.threads import serial_blas
 from fastlogreg.objective.interface import Loss
 from fastlogreg.objective.penalty import Penalty
 from fastlogreg.online.block_learner import BlockLearner
 from fastlogreg.online.row_learner import RowLearner
 from fastlogreg.online.stream_batch import Batch, concatenate_batches
+from fastlogreg.problem import Problem
 from fastlogreg.solvers.methods.svrg import Schedule
 
 # The most coefficients for a full Hessian, which takes a few milliseconds to factor at this size.

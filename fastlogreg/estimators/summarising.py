@@ -12,14 +12,15 @@ from fastlogreg.estimators.settings import Settings, coefficient_names, require,
 from fastlogreg.inference.information import Terms, information
 from fastlogreg.inference.likelihood import baseline_loss, log_arrangements, saturated_loss
 from fastlogreg.inference.summary import Summary
+from fastlogreg.inputs.alignment import warn_if_misaligned
 from fastlogreg.inputs.arrays import check_length
-from fastlogreg.inputs.frames import warn_if_misaligned
 from fastlogreg.inputs.labels import encode_labels
-from fastlogreg.inputs.problem import Problem, class_factors
+from fastlogreg.inputs.outcomes import class_factors
 from fastlogreg.objective.interface import HESSIAN_LIMIT, Loss
 from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.objective.scores import cluster_products, score_products
 from fastlogreg.out_of_core.sources import read_source
+from fastlogreg.problem import Problem
 
 COVARIANCES = ("auto", "hessian", "robust", "cluster")
 PENALISED = (

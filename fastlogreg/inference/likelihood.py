@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 from scipy.special import entr, gammaln
 
-from fastlogreg.inputs.problem import Problem, read_outcomes, weighted_outcomes
+from fastlogreg.inputs.outcomes import read_outcomes, weighted_outcomes
 from fastlogreg.objective.penalised_loss import null_loss
 from fastlogreg.objective.penalty import Penalty
 from fastlogreg.paths.grid import fully_shrunk
+from fastlogreg.problem import Problem
 from fastlogreg.solvers.tolerance import Stop
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastlogreg.inputs.arrays import check_weights
 from fastlogreg.inputs.labels import as_labels, code_type, encode_labels
-from fastlogreg.inputs.problem import class_factors, read_outcomes
+from fastlogreg.inputs.outcomes import class_factors, read_outcomes
 
 # Up to this many labels are looked up one by one.
 FEW_LABELS = 64

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fastlogreg.compat import DataConversionWarning
-from fastlogreg.inputs.notices import warn
+from fastlogreg.messages import warn
 
 # Whole numbers within this range are coded by table look-up, without sorting.
 TABLE_RANGE = 2**16

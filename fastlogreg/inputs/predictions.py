@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from fastlogreg.inputs.arrays import check_weights
-from fastlogreg.inputs.columns import listing
 from fastlogreg.inputs.labels import code_type, encode_labels
+from fastlogreg.messages import listing
 
 DEFAULT_THRESHOLD = 0.5
 

@@ -11,14 +11,15 @@ import scipy.sparse as sp
 
 from fastlogreg.design.matrix import read_only
 from fastlogreg.design.sparse import SparseMatrix
+from fastlogreg.frames.columns import Columns, Name, as_level
+from fastlogreg.frames.tables import read
 from fastlogreg.inputs.arrays import check_length, check_matrix, per_row
-from fastlogreg.inputs.columns import Columns, Name, as_level
-from fastlogreg.inputs.frames import read
 from fastlogreg.inputs.labels import encode_labels
-from fastlogreg.inputs.problem import Outcomes, Reading, read_outcomes
+from fastlogreg.inputs.outcomes import Outcomes, read_outcomes
 from fastlogreg.kernels import hashing
 from fastlogreg.out_of_core.partitioned import Fingerprint
 from fastlogreg.out_of_core.parts import Place
+from fastlogreg.problem import Reading
 
 KEYWORDS = ("sample_weight", "offset", "trials")
 

@@ -11,11 +11,11 @@ import scipy.sparse as sp
 
 from fastlogreg.inputs.arrays import check_length, check_shape, check_weights
 from fastlogreg.inputs.labels import as_labels
-from fastlogreg.inputs.problem import Problem, Reading
 from fastlogreg.out_of_core.batch import RawBatch, length
 from fastlogreg.out_of_core.dask_parts import DaskParts, identity, persist_on_cluster, task
 from fastlogreg.out_of_core.first_pass import read_parts
 from fastlogreg.out_of_core.parts import Place
+from fastlogreg.problem import Problem, Reading
 
 
 class Blocks(NamedTuple):

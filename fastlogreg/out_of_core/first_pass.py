@@ -7,18 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from fastlogreg.frames.columns import Columns
+from fastlogreg.frames.layout import missing_value_error
+from fastlogreg.frames.statistics import ColumnStatistics, compute_statistics
 from fastlogreg.inputs.arrays import check_matrix, check_offsets
-from fastlogreg.inputs.columns import Columns
-from fastlogreg.inputs.layout import missing_value_error
-from fastlogreg.inputs.problem import (
-    Problem,
-    Reading,
-    check_classes,
-    check_size,
-    class_factors,
-    with_class_factors,
-)
-from fastlogreg.inputs.statistics import ColumnStatistics, compute_statistics
+from fastlogreg.inputs.outcomes import check_classes, class_factors, with_class_factors
 from fastlogreg.kernels.link import Target
 from fastlogreg.objective.interface import HESSIAN_LIMIT
 from fastlogreg.objective.memory_loss import MemoryLoss
@@ -34,6 +27,7 @@ from fastlogreg.out_of_core.batch import (
 from fastlogreg.out_of_core.partitioned import SAME_ROWS, Fingerprint, Part, PartitionedLoss, gathered
 from fastlogreg.out_of_core.parts import Parts, StreamedParts
 from fastlogreg.out_of_core.sampling import concatenate_samples, sample_capacity, subsample, typical_rows
+from fastlogreg.problem import Problem, Reading, check_size
 
 # Samples are joined and subsampled when there are this many, or their rows exceed the capacity by this ratio.
 MAX_SAMPLES = 64

@@ -15,9 +15,9 @@ import scipy.sparse as sp
 from fastlogreg.design.dense import DenseMatrix
 from fastlogreg.design.formats import matrix_of, stacked
 from fastlogreg.design.matrix import LARGEST_VALUE
-from fastlogreg.inputs.columns import Columns, Name
-from fastlogreg.inputs.frames import Factors
-from fastlogreg.inputs.problem import Outcomes
+from fastlogreg.frames.columns import Columns, Name
+from fastlogreg.frames.tables import Factors
+from fastlogreg.inputs.outcomes import Outcomes
 from fastlogreg.objective.interface import HESSIAN_LIMIT
 from fastlogreg.objective.memory_loss import MEDIAN_ROWS
 from fastlogreg.out_of_core.batch import CheckedBatch, merge_classes, recode_outcomes

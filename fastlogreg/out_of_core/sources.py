@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fastlogreg.inputs.frames import is_dask
-from fastlogreg.inputs.problem import Problem, Reading, read_problem
+from fastlogreg.inputs.containers import is_dask
+from fastlogreg.problem import Problem, Reading, read_problem
 
 
 def read_source(

@@ -25,6 +25,10 @@ class Moved(NamedTuple):
 MOVED: dict[str, dict[str, Moved]] = {
     "data": {},
     "data.batches": {"Batch": Moved("online.stream_batch", "Batch")},
+    "inputs.encoder": {"Encoder": Moved("frames.encoder", "Encoder")},
+    "inputs.features": {name: Moved("frames.features", name) for name in ("Categorical", "Numeric")},
+    "inputs.layout": {"Layout": Moved("frames.layout", "Layout")},
+    "inputs.problem": {"Reading": Moved("problem", "Reading")},
     "kernels.online": {"Summary": Moved("kernels.implicit_sgd", "SGDState")},
     "solvers.epochs": {"Schedule": Moved("solvers.methods.svrg", "Schedule")},
     "solvers.online": {

@@ -19,7 +19,7 @@ from uuid import UUID
 import numpy as np
 import scipy.sparse as sp
 
-from fastlogreg.inputs.encoder import Encoder
+from fastlogreg.frames.encoder import Encoder
 
 FORMAT, VERSION, DOCUMENT = "fastlogreg", 1, "model.json"
 

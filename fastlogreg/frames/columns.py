@@ -10,18 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from fastlogreg.inputs.frames import Factors, Kind, Table
+from fastlogreg.frames.tables import Factors, Kind, Table
+from fastlogreg.messages import listing
 
 Name = str | int  # a column's name, or its position in a table without names
 Level = str | int | float | bool | None
-
-_NAMES_IN_MESSAGE = 10
-
-
-def listing(names: Sequence[Any]) -> str:
-    """Format the first few names for a message."""
-    more = len(names) - _NAMES_IN_MESSAGE
-    return ", ".join(map(repr, names[:_NAMES_IN_MESSAGE])) + (f" and {more} more" if more > 0 else "")
 
 
 def as_level(value: Any) -> Level:

@@ -1,51 +1,13 @@
-"""What the user hands to `fit`, as checked rows."""
+"""The outcome and the weight of each row."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastlogreg.inputs.arrays import check_length, check_matrix, check_offsets, check_weights, per_row
-from fastlogreg.inputs.encoder import Encoder
-from fastlogreg.inputs.frames import is_frame, warn_if_misaligned
+from fastlogreg.inputs.arrays import check_weights, per_row
 from fastlogreg.inputs.labels import as_labels, encode_labels
-from fastlogreg.objective.interface import Loss
-from fastlogreg.objective.memory_loss import MemoryLoss
-from fastlogreg.objective.target import class_totals_of, make_target
-
-# The most numbers that a fit may keep for rows × classes or features × classes: 32 GB of float64.
-LARGEST_TABLE = 2**32
-
-
-@dataclass(frozen=True)
-class Reading:
-    """Holds the model's parameters that decide how data is read. Pickles store these fields by name."""
-
-    class_weight: Any = None
-    fit_intercept: bool = True
-    n_jobs: int | None = None
-    encoder: Encoder | None = None
-    drop_reference: bool = False
-    learned: Encoder | None = None  # a fitted model's encoder, to be used without refitting
-
-    def new_encoder(self) -> Encoder:
-        """Return an unfitted encoder with the user's parameters."""
-        return Encoder() if self.encoder is None else type(self.encoder)(**self.encoder.get_params())
-
-    def encodes(self, X: Any) -> bool:
-        """Return whether X has to go through an encoder."""
-        return is_frame(X) or (self.encoder is not None and isinstance(X, np.ndarray | list))
-
-
-@dataclass(frozen=True)
-class Problem:
-    """Holds the loss to minimise, and what is needed to map its solution back to the user's data."""
-
-    loss: Loss
-    classes: np.ndarray
-    encoder: Encoder | None  # learned, if X is a data frame or the model was given one
-    has_offset: bool
+from fastlogreg.objective.target import class_totals_of
 
 
 class Outcomes(NamedTuple):
@@ -125,42 +87,3 @@ def check_classes(classes: np.ndarray, totals: np.ndarray) -> None:
         )
     if not totals.sum() < 1e100:
         raise ValueError("The sample weights are too large: rescale them, and C with them.")
-
-
-def check_size(shape: tuple[int, int], n_classes: int) -> None:
-    """Raise ValueError if X has no rows, or there are too many classes for its size."""
-    if not shape[0]:
-        raise ValueError(f"X has 0 sample(s) (shape={shape}) while a minimum of 1 is required.")
-    if n_classes > 2 and max(shape) * n_classes > LARGEST_TABLE:
-        raise ValueError(
-            f"y has {n_classes:,} classes, too many for X of shape {shape}: "
-            f"rows or features × classes may not exceed {LARGEST_TABLE:,}. Is y an identifier or a quantity?"
-        )
-
-
-def read_problem(
-    X: Any, y: Any, reading: Reading, sample_weight: Any = None, offset: Any = None, trials: Any = None
-) -> Problem:
-    """Check and encode rows that are in memory."""
-    warn_if_misaligned(X, y=y, sample_weight=sample_weight, offset=offset, trials=trials)
-    outcomes = read_outcomes(y, sample_weight, trials)
-    encoder = None
-    if reading.encodes(X):
-        check_length(outcomes.labels, len(X), "y")
-        if encoder := reading.learned:
-            X = encoder.encode(X)
-        else:
-            encoder = reading.new_encoder()
-            X = encoder.learn_transform(X, outcomes.weights, reading.drop_reference)
-    X = check_matrix(X)
-    classes = outcomes.classes
-    check_size(X.shape, len(classes))
-    check_length(outcomes.labels, X.shape[0], "y")
-    if len(classes) < 2:
-        check_classes(classes, np.ones(1))
-    _, labels, weights = weighted_outcomes(outcomes, reading.class_weight)
-    offsets = check_offsets(offset, X.shape[0], 1 if len(classes) == 2 else len(classes))
-    target = make_target(labels, weights, offsets, len(classes))
-    loss = MemoryLoss.of(X, target, len(classes), reading.fit_intercept, reading.n_jobs)
-    check_classes(classes, loss.class_totals)
-    return Problem(loss, classes, encoder, offset is not None)

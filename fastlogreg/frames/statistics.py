@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from fastlogreg.frames.columns import Columns, Level, Name
 from fastlogreg.inputs.arrays import check_weights
-from fastlogreg.inputs.columns import Columns, Level, Name, listing
+from fastlogreg.messages import listing
 
 # Fewer rows than this are too few to call a column an identifier.
 _MIN_IDENTIFIER_ROWS = 30

@@ -13,15 +13,13 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from fastlogreg.inputs.notices import warn
+from fastlogreg.inputs.containers import is_frame, is_record_batch, refuse_dask
 
 # A categorical column: each row's index into a list of values. As read from a table, the list starts with
 # None, for missing values, and may hold repeated or unused values.
 Factors = tuple[np.ndarray, list[Any]]
 # pandas' sparse columns are read as dense ones, up to 2 GB of them.
 _MAX_DENSIFIED_CELLS = 2**28
-# Two indexes of different rows almost always show it within this many labels.
-_LABELS_COMPARED = 64
 # Below this many rows, a Python loop finds a column's levels before Polars has planned its queries.
 _MIN_POLARS_QUERY_ROWS = 2000
 # A chunk of this many cells stays in cache.
@@ -40,49 +38,6 @@ class Kind(Enum):
     OTHER = "values that are neither numbers nor text"
 
 
-def is_frame(X: Any) -> bool:
-    """Return whether X is an in-memory data frame, without importing anything for an array or matrix."""
-    if not hasattr(type(X), "columns"):
-        return False
-    from narwhals.dependencies import is_into_dataframe
-
-    return is_into_dataframe(X) or _is_record_batch(X)
-
-
-def is_dask(X: Any) -> bool:
-    """Return whether X is a Dask array or data frame, without importing Dask."""
-    return type(X) is not np.ndarray and hasattr(type(X), "to_delayed")
-
-
-def refuse_dask(X: Any, subject: str, remedy: str) -> None:
-    """Raise ValueError if X is a Dask collection, which NumPy would load whole, without column names."""
-    if is_dask(X):
-        raise ValueError(f"{subject} needs X in memory, but it is a Dask collection. {remedy}")
-
-
-def warn_if_misaligned(X: Any, **per_row: Any) -> None:
-    """Warn if a pandas argument has X's index in another order, since a fit pairs rows by position."""
-    if not (pandas := sys.modules.get("pandas")) or not isinstance(X, pandas.DataFrame):
-        return
-    for name, values in per_row.items():
-        if not isinstance(values, pandas.Series | pandas.DataFrame) or len(values) != len(X):
-            continue
-        x_index = X.index
-        index = values.index
-        if x_index.equals(index) or not all(label in x_index for label in index[:_LABELS_COMPARED]):
-            continue
-        if index.is_unique and index.isin(x_index).all():
-            warn(
-                f"{name} has the index of X in another order, but rows are paired by position. Pass "
-                f"`{name}.loc[X.index]` to pair them by index, or `{name}.to_numpy()` if they are in order."
-            )
-
-
-def _is_record_batch(X: Any) -> bool:
-    """Return whether X is an Arrow record batch, which Parquet readers yield and narwhals does not know."""
-    return isinstance(X, getattr(sys.modules.get("pyarrow"), "RecordBatch", ()))
-
-
 def read(X: Any) -> "Table":
     """Wrap a data frame or a two-dimensional array in the `Table` for its library."""
     if not is_frame(X):
@@ -94,7 +49,7 @@ def read(X: Any) -> "Table":
         return PandasTable(X)
     if dependencies.is_polars_dataframe(X):
         return PolarsTable(X)
-    if _is_record_batch(X):
+    if is_record_batch(X):
         return ArrowTable(sys.modules["pyarrow"].table(X))
     return ArrowTable(X if dependencies.is_pyarrow_table(X) else from_native(X, eager_only=True).to_arrow())
 

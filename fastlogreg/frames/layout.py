@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from fastlogreg.inputs.columns import Columns, Level, Name, as_level, with_training_types
-from fastlogreg.inputs.features import REFERENCE, UNSEEN, Categorical, Numeric
+from fastlogreg.frames.columns import Columns, Level, Name, as_level, with_training_types
+from fastlogreg.frames.features import REFERENCE, UNSEEN, Categorical, Numeric
 
 # The matrix is dense up to this many columns, or while at least half of its cells are stored anyway.
 _DENSE_WIDTH = 32

@@ -11,12 +11,13 @@ import scipy.sparse as sp
 
 from fastlogreg.compat import BaseEstimator, NotFittedError, TransformerMixin
 from fastlogreg.design.dense import DenseMatrix
-from fastlogreg.inputs.columns import Columns, Name, as_level, check_distinct, listing, names_of, read_columns
-from fastlogreg.inputs.features import Categorical, Numeric, learn_categorical
-from fastlogreg.inputs.frames import CHUNK_CELLS, ArrayTable, Kind, Table, is_frame, read
-from fastlogreg.inputs.layout import CodedColumns, Layout, Unseen, missing_value_error
-from fastlogreg.inputs.notices import warn
-from fastlogreg.inputs.statistics import ColumnStatistics, LevelCounts, compute_statistics
+from fastlogreg.frames.columns import Columns, Name, as_level, check_distinct, names_of, read_columns
+from fastlogreg.frames.features import Categorical, Numeric, learn_categorical
+from fastlogreg.frames.layout import CodedColumns, Layout, Unseen, missing_value_error
+from fastlogreg.frames.statistics import ColumnStatistics, LevelCounts, compute_statistics
+from fastlogreg.frames.tables import CHUNK_CELLS, ArrayTable, Kind, Table, read
+from fastlogreg.inputs.containers import is_frame
+from fastlogreg.messages import listing, warn
 
 # Up to this many rows and numbers, a Python loop beats the fixed cost of reading whole columns.
 _FEW_ROWS = 32

@@ -8,8 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
-from fastlogreg.inputs.columns import Level, Name, as_level, listing
-from fastlogreg.inputs.statistics import LevelCounts
+from fastlogreg.frames.columns import Level, Name, as_level
+from fastlogreg.frames.statistics import LevelCounts
+from fastlogreg.messages import listing
 
 # Codes of the levels that have no output column.
 REFERENCE = -1

@@ -1,0 +1,1 @@
+"""Data frames: reading their columns, and the `Encoder` that turns those into features."""
