@@ -13,6 +13,7 @@ from fastlogreg.inputs.labels import as_labels
 from fastlogreg.kernels.elementwise import map_sigmoid
 from fastlogreg.kernels.special import log_sigmoid_of, sigmoid_of
 from fastlogreg.kernels.threads import block_count
+from fastlogreg.messages import RowError
 from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.objective.target import make_target
 
@@ -90,8 +91,8 @@ def loss_and_gradient(
         labels = (labels + 1) / 2
     wrong = (labels < 0) | (labels > n_classes - 1) | (n_classes > 2 and labels != np.floor(labels))
     if wrong.any():
-        raise ValueError(
-            f"y must be from 0 to {n_classes - 1}, but row {wrong.argmax()} has {labels[wrong][0]:g}."
+        raise RowError(
+            f"y must be from 0 to {n_classes - 1}, but row ", wrong.argmax(), f" has {labels[wrong][0]:g}."
         )
     target = make_target(labels, check_weights(sample_weight, X.shape[0]), None, n_classes)
     loss = MemoryLoss(matrix_of(X, n_jobs, has_intercept=True), target, n_classes)

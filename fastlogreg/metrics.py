@@ -7,11 +7,10 @@ import numpy as np
 
 from fastlogreg.inputs.predictions import (
     Truth,
-    check_finite,
     check_probabilities,
     match_labels,
     match_scores,
-    read_truth,
+    ranking_scores,
 )
 from fastlogreg.messages import warn
 
@@ -138,7 +137,7 @@ def confusion_matrix(
     ConfusionMatrix
         An array that, for two classes, also has `tp`, `fp`, `fn` and `tn`.
     """
-    truth, predicted = match_labels(read_truth(y_true, sample_weight), y_pred, threshold, labels)
+    truth, predicted = match_labels(y_true, y_pred, sample_weight, threshold, labels)
     k = len(truth.classes)
     if k > _MAX_CLASSES:
         raise ValueError(f"There are {k:,} classes, and a confusion matrix takes at most {_MAX_CLASSES:,}.")
@@ -155,7 +154,7 @@ def accuracy(
     y_true: Any, y_pred: Any, *, sample_weight: Any = None, threshold: float | None = None, labels: Any = None
 ) -> float:
     """The share of rows predicted correctly. The parameters are those of `confusion_matrix`."""
-    truth, predicted = match_labels(read_truth(y_true, sample_weight), y_pred, threshold, labels)
+    truth, predicted = match_labels(y_true, y_pred, sample_weight, threshold, labels)
     right = truth.codes == predicted
     weight_right = np.count_nonzero(right) if truth.weights is None else (truth.weights * right).sum()
     return float(weight_right) / truth.total
@@ -186,7 +185,7 @@ def log_loss(y_true: Any, y_prob: Any, *, sample_weight: Any = None, labels: Any
     labels : array, optional
         The class of each column. By default those in `y_true`, sorted.
     """
-    truth, probabilities = match_scores(read_truth(y_true, sample_weight), y_prob, labels, "y_prob")
+    truth, probabilities = match_scores(y_true, y_prob, sample_weight, labels, "y_prob")
     check_probabilities(probabilities, "y_prob")
     epsilon = float(np.finfo(probabilities.dtype).eps)
     total, worst_sum = 0.0, 0.0
@@ -215,8 +214,9 @@ def roc_auc(y_true: Any, y_score: Any, *, sample_weight: Any = None, labels: Any
     ----------
     y_true : array of shape (n,)
     y_score : array of shape (n,) or (n, n_classes)
-        Probabilities or margins of the second class, or a column for each class. With more than two classes
-        the result is the plain mean of each class's area against the rest.
+        Probabilities or margins of the second class, or a column for each class. Columns of margins are
+        turned into probabilities. With more than two classes the result is the plain mean of each class's
+        area against the rest.
     sample_weight : array of shape (n,), optional
     labels : array, optional
         The class of each column. By default those in `y_true`, sorted.
@@ -244,8 +244,8 @@ def roc_curve(
 def _scores_by_class(
     y_true: Any, y_score: Any, sample_weight: Any, labels: Any
 ) -> tuple[Truth, list[tuple[int, np.ndarray]]]:
-    truth, scores = match_scores(read_truth(y_true, sample_weight), y_score, labels, "y_score")
-    check_finite(scores, "y_score")
+    truth, scores = match_scores(y_true, y_score, sample_weight, labels, "y_score")
+    scores = ranking_scores(scores, "y_score")
     counted = truth.codes if truth.weights is None or truth.weights.all() else truth.codes[truth.weights > 0]
     for code, label in enumerate(truth.classes.tolist()):
         if not (counted == code).any():

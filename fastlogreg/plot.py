@@ -9,7 +9,7 @@ from fastlogreg import metrics
 from fastlogreg.frames.columns import names_of
 from fastlogreg.frames.tables import Kind, read
 from fastlogreg.inputs.containers import is_frame
-from fastlogreg.inputs.predictions import check_probabilities, match_scores, read_truth
+from fastlogreg.inputs.predictions import Truth, check_probabilities, match_scores, ranking_scores, read_truth
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -104,7 +104,8 @@ def roc_curve(
 
     `name` tells models apart in the legend. The other parameters are as in `metrics.roc_auc`.
     """
-    sides = _one_against_rest(y_true, y_score, sample_weight, labels, name)
+    truth, scores = match_scores(y_true, y_score, sample_weight, labels, "y_score")
+    sides = _one_against_rest(truth, ranking_scores(scores, "y_score"), name)
     curves = [
         (title, *metrics.roc_curve(is_positive, scores, sample_weight=weights))
         for title, is_positive, scores, weights in sides
@@ -135,9 +136,9 @@ def calibration_curve(
     """
     if not isinstance(bins, int | np.integer) or bins < 1:
         raise ValueError(f"bins must be a positive integer, got {bins!r}.")
-    sides = _one_against_rest(y_true, y_prob, sample_weight, labels, name)
-    for _, _, probabilities, _ in sides:
-        check_probabilities(probabilities, "y_prob")
+    truth, scores = match_scores(y_true, y_prob, sample_weight, labels, "y_prob")
+    check_probabilities(scores, "y_prob")
+    sides = _one_against_rest(truth, scores, name)
     ax = _axes(ax)
     for title, is_positive, probabilities, weights in sides:
         weights = np.ones(len(probabilities)) if weights is None else weights
@@ -158,10 +159,9 @@ def calibration_curve(
 
 
 def _one_against_rest(
-    y_true: Any, y_score: Any, sample_weight: Any, labels: Any, name: str | None
+    truth: Truth, scores: np.ndarray, name: str | None
 ) -> list[tuple[str, np.ndarray, np.ndarray, np.ndarray | None]]:
     """A title, the positive rows, their scores and the weights, for each curve."""
-    truth, scores = match_scores(read_truth(y_true, sample_weight), y_score, labels, "The prediction")
     if len(truth.classes) == 2:
         return [(name or "", truth.codes == 1, scores if scores.ndim == 1 else scores[:, 1], truth.weights)]
     titles = [f"{name} ({label})" for label in truth.classes.tolist()] if name else map(str, truth.classes)
@@ -274,9 +274,7 @@ def decision_boundary(model: Any, X: Any, y: Any = None, *, ax: "Axes | None" = 
             f"X must have two numeric columns for a decision boundary; it has {len(table.names)}."
         )
     points, names = table.numbers([0, 1]), names_of(table)
-    truth = None if y is None else read_truth(y, None).among(np.asarray(model.classes_))
-    if truth is not None and len(truth.codes) != len(points):
-        raise ValueError(f"X has {len(points)} rows, but y has {len(truth.codes)}.")
+    truth = None if y is None else read_truth(y, X, None, "X").among(np.asarray(model.classes_))
     low, high = np.nanmin(points, axis=0), np.nanmax(points, axis=0)
     margin = np.where(high > low, 0.05 * (high - low), 1)
     across, up = np.linspace(low - margin, high + margin, _GRID_STEPS).T

@@ -1,4 +1,4 @@
-"""What the user hands to `fit`, as checked rows."""
+"""From a checked batch to the loss that a fit minimises."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from fastlogreg.frames.encoder import Encoder
-from fastlogreg.inputs.alignment import warn_if_misaligned
-from fastlogreg.inputs.arrays import check_length, check_matrix, check_offsets
+from fastlogreg.inputs.arrays import check_matrix, check_offsets
+from fastlogreg.inputs.batch import CheckedBatch
+from fastlogreg.inputs.classes import check_class_sizes, check_class_weights, warn_of_misspellings
 from fastlogreg.inputs.containers import is_frame
-from fastlogreg.inputs.outcomes import check_classes, read_outcomes, weighted_outcomes
+from fastlogreg.inputs.counts import Evidence, refuse_rates
+from fastlogreg.inputs.outcomes import weighted_outcomes
 from fastlogreg.objective.interface import Loss
 from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.objective.target import make_target
@@ -59,29 +61,35 @@ def check_size(shape: tuple[int, int], n_classes: int) -> None:
         )
 
 
-def read_problem(
-    X: Any, y: Any, reading: Reading, sample_weight: Any = None, offset: Any = None, trials: Any = None
-) -> Problem:
-    """Check and encode rows that are in memory."""
-    warn_if_misaligned(X, y=y, sample_weight=sample_weight, offset=offset, trials=trials)
-    outcomes = read_outcomes(y, sample_weight, trials)
+def check_outcomes(classes: np.ndarray, sizes: np.ndarray | None, evidence: Evidence) -> None:
+    """Check what can only be judged from all the rows of a fit. Two classes need no `sizes`, in rows."""
+    refuse_rates(evidence)
+    if sizes is not None and len(classes) > 2:
+        check_class_sizes(classes, sizes)
+    warn_of_misspellings(classes)
+
+
+def make_problem(batch: CheckedBatch, reading: Reading) -> Problem:
+    """Encode checked rows that are in memory, and build their loss."""
+    X = batch.X
+    outcomes = batch.outcomes
+    classes = outcomes.classes
+    sizes = np.bincount(outcomes.labels) if len(classes) > 2 else None
+    check_outcomes(classes, sizes, batch.evidence)
     encoder = None
     if reading.encodes(X):
-        check_length(outcomes.labels, len(X), "y")
         if encoder := reading.learned:
             X = encoder.encode(X)
         else:
             encoder = reading.new_encoder()
             X = encoder.learn_transform(X, outcomes.weights, reading.drop_reference)
     X = check_matrix(X)
-    classes = outcomes.classes
     check_size(X.shape, len(classes))
-    check_length(outcomes.labels, X.shape[0], "y")
     if len(classes) < 2:
-        check_classes(classes, np.ones(1))
+        check_class_weights(classes, np.ones(1))
     _, labels, weights = weighted_outcomes(outcomes, reading.class_weight)
-    offsets = check_offsets(offset, X.shape[0], 1 if len(classes) == 2 else len(classes))
+    offsets = check_offsets(batch.offsets, X.shape[0], 1 if len(classes) == 2 else len(classes))
     target = make_target(labels, weights, offsets, len(classes))
     loss = MemoryLoss.of(X, target, len(classes), reading.fit_intercept, reading.n_jobs)
-    check_classes(classes, loss.class_totals)
-    return Problem(loss, classes, encoder, offset is not None)
+    check_class_weights(classes, loss.class_totals)
+    return Problem(loss, classes, encoder, offsets is not None)

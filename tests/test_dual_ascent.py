@@ -8,7 +8,8 @@ from bench import generators
 from fastlogreg import LogisticRegression
 from fastlogreg.objective import dual_variables, penalised_loss
 from fastlogreg.objective.penalty import Penalty
-from fastlogreg.problem import Reading, read_problem
+from fastlogreg.out_of_core.sources import read_source
+from fastlogreg.problem import Reading
 from fastlogreg.solvers.certificates.dual_point import dual_certificate
 from tests.exact import Objective, gap
 from tests.promise import draw_labels, optimal_fit, quiet_fit
@@ -26,7 +27,7 @@ def test_the_gap_covers_the_true_one_and_vanishes_at_the_optimum(classes, l1_rat
     model = quiet_fit(X, y, weights, offset, l1_ratio=l1_ratio, fit_intercept=fit_intercept)
     reference = Objective(model, X, y, weights, offset)
     best = reference.polish(reference.coef_of(model))
-    rows = read_problem(X, y, Reading(fit_intercept=fit_intercept), weights, offset).loss
+    rows = read_source(X, y, Reading(fit_intercept=fit_intercept), weights, offset).loss
     penalty = Penalty.on_features(12, l1_ratio, 1 - l1_ratio)
     for primal_error, dual_error in [(0, 0), (0.05, 0), (0, 0.01), (0.001, 0.05)]:
         coef, other = (best + error * rng.normal(size=best.shape) for error in (primal_error, dual_error))

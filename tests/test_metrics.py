@@ -73,15 +73,15 @@ def test_labels_of_any_type(classes, container):
 
 
 def test_log_loss_of_many_certain_mistakes_is_finite():
-    assert metrics.log_loss(np.ones(10**5), np.zeros(10**5)) == pytest.approx(52 * np.log(2))
+    assert metrics.log_loss(np.ones(10**5, bool), np.zeros(10**5)) == pytest.approx(52 * np.log(2))
 
 
 def test_classes_absent_from_one_side():
     assert_array_equal(metrics.confusion_matrix(["b", "c"], ["a", "c"]), [[0, 0, 0], [1, 0, 0], [0, 0, 1]])
     assert metrics.confusion_matrix(["a", "a"], ["a", "b"], labels=["b", "a"]).fn == 1
-    assert metrics.confusion_matrix([1, 1], [0.2, 0.9]).tp == 1
+    assert metrics.confusion_matrix([1, 1], [0.2, 0.9], labels=[0, 1]).tp == 1
     assert metrics.confusion_matrix([0, 0], [0, 0]).tp == 0
-    assert metrics.log_loss([1], [0.25]) == pytest.approx(np.log(4))
+    assert metrics.log_loss([1], [0.25], labels=[0, 1]) == pytest.approx(np.log(4))
     assert metrics.log_loss(["a"], [[0.5, 0.25, 0.25]], labels=["c", "b", "a"]) == pytest.approx(np.log(4))
     assert metrics.report([0, 1], [0, 0]).precision.tolist() == [0.5, 0]
 
@@ -144,7 +144,7 @@ def test_bad_input(metric, y, p, options, message):
         (lambda: metrics.accuracy(["0", "1"], [0, 1]), "labels such as '0'"),
         (lambda: metrics.accuracy([0, 1], [0.1, 0.2], threshold=50), "threshold must be"),
         (lambda: metrics.accuracy([0, 1, 2], np.eye(3), threshold=0.5), "two classes"),
-        (lambda: metrics.roc_auc([1, 1], [0.1, 0.2]), "class 0 has none"),
+        (lambda: metrics.roc_auc([1, 1], [0.1, 0.2], labels=[0, 1]), "class 0 has none"),
         (lambda: metrics.roc_auc([0, 1], [0.1, 0.2], sample_weight=[1, 0]), "class 1 has none"),
         (lambda: metrics.roc_curve([0, 1, 2], np.eye(3)), "two classes"),
         (lambda: metrics.confusion_matrix(np.arange(10**5), np.arange(10**5)), "at most 10,000"),
@@ -169,3 +169,50 @@ def test_classes_of_one_row_are_found_in_a_long_column(dtype, n_common):
     classes, counts = np.unique(labels, return_counts=True)
     matrix = metrics.confusion_matrix(labels, labels)
     assert np.array_equal(matrix.labels, classes) and np.array_equal(matrix, np.diag(counts))
+
+
+@pytest.mark.parametrize("metric", [metrics.accuracy, metrics.report, metrics.log_loss])
+@pytest.mark.parametrize("classes", [[1, 2], [-1, 0], [0, 1]])
+@pytest.mark.parametrize("p", [[0.1, 0.2], [[0.9, 0.1], [0.8, 0.2]]])
+def test_a_slice_of_one_class_needs_the_labels(metric, classes, p):
+    for label in classes:
+        with pytest.raises(ValueError, match="only the class"):
+            metric([label] * 2, p)
+    assert metrics.accuracy([classes[0]] * 2, p, labels=classes) == 1
+
+
+ZERO_ONE = np.arange(60) % 2
+
+
+@pytest.mark.parametrize("metric", [metrics.accuracy, metrics.report, metrics.confusion_matrix])
+@pytest.mark.parametrize(
+    ("y", "called", "message"),
+    [
+        (2 * ZERO_ONE - 1, ZERO_ONE, "Code them alike"),
+        (ZERO_ONE + 1, ZERO_ONE, "Code them alike"),
+        (np.full(60, -1), ZERO_ONE, "Code them alike"),
+        (["low.", "high."], ["low", "high"], "Code them alike"),
+        (np.arange(60) % 20, ZERO_ONE, "not a count"),
+        (np.linspace(0.1, 0.9, 60), ZERO_ONE, "like probabilities"),
+    ],
+)
+def test_a_truth_that_is_not_the_models_labels_is_refused(metric, y, called, message):
+    with pytest.raises(ValueError, match=message):
+        metric(y, called)
+
+
+def test_a_class_that_is_never_predicted_is_still_scored():
+    assert metrics.accuracy(np.where(np.arange(60) < 6, 2, ZERO_ONE), ZERO_ONE) == 0.9
+    assert metrics.accuracy(np.arange(60) % 10, np.zeros(60)) == 0.1
+    assert metrics.accuracy(ZERO_ONE + 1, ZERO_ONE, labels=[0, 1, 2]) == 0
+
+
+@pytest.mark.parametrize("n_classes", [2, 4])
+def test_the_area_from_margins_is_that_from_probabilities(n_classes):
+    rng = np.random.default_rng(0)
+    margins = rng.normal(size=(300, n_classes)) + 5 * rng.normal(size=(300, 1))
+    y = (margins + rng.gumbel(size=margins.shape)).argmax(axis=1)
+    p = np.exp(margins) / np.exp(margins).sum(axis=1, keepdims=True)
+    expected = np.mean([reference.roc_auc_score(y == k, p[:, k]) for k in range(n_classes)])
+    for scores in margins, np.log(p), p:
+        assert metrics.roc_auc(y, scores) == pytest.approx(expected)

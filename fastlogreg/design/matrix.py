@@ -16,6 +16,7 @@ from fastlogreg.kernels import passes
 from fastlogreg.kernels.link import MARGINS, SPARE_ROWS
 from fastlogreg.kernels.threads import block_count
 from fastlogreg.kernels.tiles import Sparse
+from fastlogreg.messages import RowError
 
 # The square of a larger value, summed over rows, could overflow.
 LARGEST_VALUE = 1e100
@@ -80,7 +81,7 @@ def refuse_value(value: float, row: int, column: int) -> None:
         cause = "infinity"
     else:
         cause = f"{value:g}, which is too large,"
-    raise ValueError(f"Input X contains {cause} at row {row}, column {column}.")
+    raise RowError(f"Input X contains {cause} at row ", row, f", column {column}.")
 
 
 class DesignMatrix(ABC):

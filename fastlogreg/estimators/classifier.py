@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections.abc import Callable
 from copy import deepcopy
 from typing import Any, Self
 
@@ -13,12 +14,13 @@ from fastlogreg.design.prediction import predict_rows
 from fastlogreg.design.sparse_coef import with_dense_coef
 from fastlogreg.estimators.export import as_sklearn
 from fastlogreg.estimators.settings import Settings, coefficient_names
-from fastlogreg.inputs.alignment import warn_if_misaligned
+from fastlogreg.inputs.alignment import misalignment
 from fastlogreg.inputs.arrays import check_matrix, check_offsets
+from fastlogreg.inputs.batch import check_batch
 from fastlogreg.inputs.containers import is_dask, is_frame
+from fastlogreg.inputs.labels import encode_known_labels
 from fastlogreg.kernels.link import LOG_PROBABILITIES, MARGINS, PROBABILITIES
 from fastlogreg.messages import warn
-from fastlogreg.metrics import accuracy
 from fastlogreg.storage import model_file
 
 # Parameters that may hold any object. No prediction depends on them, so a model can be saved without them.
@@ -72,13 +74,17 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         return self._classes(margins.shape[1]).take(best)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
-        """The weighted share of rows whose class is predicted correctly."""
+        """The weighted fraction of rows whose class is predicted correctly. y may hold only `classes_`."""
         if is_dask(X):
-            from fastlogreg.out_of_core.dask_blocks import mean_score
+            from fastlogreg.out_of_core.dask_blocks import count_correct_by_block
 
-            return mean_score(self._for_workers().score, X, y, sample_weight, offset)
-        warn_if_misaligned(X, y=y, sample_weight=sample_weight)
-        return accuracy(y, self.predict(X, offset=offset), sample_weight=sample_weight)
+            count_correct = self._for_workers()._count_correct
+            correct, total = count_correct_by_block(count_correct, X, y, sample_weight, offset)
+        else:
+            correct, total = self._count_correct(X, y, sample_weight, offset)
+        if not total:
+            raise ValueError("X is empty, or the sample weights are all zero.")
+        return float(correct / total)
 
     def sparsify(self) -> Self:
         """Hold `coef_` as a CSR matrix, which is smaller if most of it is zero. Predictions stay the same."""
@@ -188,9 +194,9 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
 
     def _predict(self, X: Any, offset: Any, kind: int) -> np.ndarray:
         coef, intercept = self._stored_coefficients()
-        if offset is not None:
-            warn_if_misaligned(X, offset=offset)
-        elif getattr(self, "needs_offset_", False):
+        if offset is not None and (warning := misalignment({"X": X, "offset": offset})):
+            warn(warning)
+        if offset is None and getattr(self, "needs_offset_", False):
             raise ValueError(
                 "This model was fitted with an offset, so it needs one to predict: pass offset=."
             )
@@ -206,6 +212,18 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
                 X, coef = with_dense_coef(X, coef, self.n_jobs)
         offsets = check_offsets(offset, X.shape[0], len(intercept))
         return predict_rows(X, coef, intercept, offsets, kind, self.n_jobs)
+
+    def _count_correct(
+        self, X: Any, y: Any, sample_weight: Any, offset: Any, notify: Callable[[str], None] = warn
+    ) -> np.ndarray:
+        """Return the weight of the rows that are predicted correctly, and that of all the rows."""
+        classes = self._classes(len(self._stored_coefficients()[1]))
+        batch = check_batch(X, y, sample_weight, offset, classes=classes, notify=notify)
+        _, labels, weights = batch.outcomes
+        is_correct = encode_known_labels(self.predict(X, offset=batch.offsets), classes) == labels
+        if weights is None:
+            return np.array([np.count_nonzero(is_correct), len(labels)])
+        return np.array([(weights * is_correct).sum(), weights.sum()])
 
     def _lazily(self, method: str, X: Any, offset: Any) -> Any:
         from fastlogreg.out_of_core.dask_blocks import lazy_rows

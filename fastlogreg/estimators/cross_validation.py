@@ -20,15 +20,15 @@ from fastlogreg.estimators.scoring import FROM_MARGINS, HeldOut, call_scorer, sc
 from fastlogreg.estimators.settings import PENALTIES, Settings, require, require_flags, require_one_of
 from fastlogreg.estimators.summarising import Summarising
 from fastlogreg.frames.encoder import Encoder
-from fastlogreg.inputs.alignment import warn_if_misaligned
 from fastlogreg.inputs.arrays import check_length, check_weights
+from fastlogreg.inputs.batch import check_batch
 from fastlogreg.inputs.containers import refuse_dask
 from fastlogreg.inputs.labels import encode_labels
-from fastlogreg.inputs.outcomes import Outcomes, read_outcomes
+from fastlogreg.inputs.outcomes import Outcomes
 from fastlogreg.messages import warn
 from fastlogreg.objective.penalised_loss import Objective
 from fastlogreg.paths.continuation import Path
-from fastlogreg.problem import Problem, read_problem
+from fastlogreg.problem import Problem, make_problem
 from fastlogreg.solvers.driver import solve
 from fastlogreg.solvers.outcome import Result, Status
 from fastlogreg.solvers.plan import Request
@@ -157,10 +157,10 @@ class LogisticRegressionCV(Summarising):
         scorer = scorer_of("neg_log_loss" if self.scoring is None else self.scoring)
         settings = path_settings(self, Cs, ratios[0])
         refuse_dask(X, "LogisticRegressionCV", "Choose C on a sample of the rows.")
-        problem = read_problem(X, y, settings.reading, sample_weight, offset, trials)
-        warn_if_misaligned(X, groups=groups)
+        batch = check_batch(X, y, sample_weight, offset, trials, groups)
+        problem = make_problem(batch, settings.reading)
         loss = problem.loss
-        outcomes = read_outcomes(np.asarray(y).ravel(), sample_weight, trials)
+        outcomes = batch.outcomes
         with fitting(loss) as history:
             Cs = grid(Cs, problem, settings, ratios)
             search = self._search(X, problem, outcomes, groups, settings, scorer, Cs, ratios)
@@ -196,7 +196,7 @@ class LogisticRegressionCV(Summarising):
             return super().score(X, y, sample_weight, offset=offset)
         refuse_dask(X, "A score other than the accuracy", "Compute the predictions, and score those.")
         self._check_fitted()
-        warn_if_misaligned(X, y=y, sample_weight=sample_weight)
+        check_batch(X, y, sample_weight, offset, classes=np.asarray(self.classes_))
         if not isinstance(scorer := scorer_of(self.scoring), str):
             fitted = {name: getattr(self, name) for name in ("coef_", "intercept_", *PREDICTED_WITH)}
             return call_scorer(scorer, X, y, sample_weight, self.n_jobs, offset_=offset, **fitted)

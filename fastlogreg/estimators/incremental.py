@@ -9,10 +9,10 @@ from fastlogreg.estimators.classifier import LinearClassifier
 from fastlogreg.estimators.settings import schedule_of
 from fastlogreg.estimators.stream import Stream
 from fastlogreg.frames.encoder import Encoder
-from fastlogreg.inputs.alignment import warn_if_misaligned
-from fastlogreg.inputs.arrays import check_length, check_matrix
+from fastlogreg.inputs.arrays import check_matrix
+from fastlogreg.inputs.batch import check_batch
 from fastlogreg.inputs.containers import is_frame, refuse_dask
-from fastlogreg.inputs.increments import read_classes, read_increment
+from fastlogreg.inputs.increments import read_classes, with_class_weights
 from fastlogreg.online.stream_batch import Batch
 from fastlogreg.problem import check_size
 
@@ -69,7 +69,6 @@ class OnlineClassifier(LinearClassifier):
         """
         if type(X) is not np.ndarray:
             refuse_dask(X, "partial_fit", "Use `fit`, or pass one computed block at a time.")
-            warn_if_misaligned(X, y=y, sample_weight=sample_weight)
         known = self.__dict__
         stream, parameters = known.get("_stream"), [known[name] for name in PARAMETERS]
         if stream and all(map(is_, parameters, self._checked)):
@@ -80,22 +79,19 @@ class OnlineClassifier(LinearClassifier):
             raise ValueError("This model was fitted with an offset, which partial_fit does not take.")
         started = stream is not None or "coef_" in known
         classes = read_classes(classes, known.get("classes_") if started else None)
-        labels, weights, sample_weight = read_increment(
-            y, sample_weight, classes, settings.reading.class_weight
-        )
+        outcomes = check_batch(X, y, sample_weight, classes=classes).outcomes
+        weights = with_class_weights(outcomes, settings.reading.class_weight)
 
         encoder: Encoder | None = known.get("encoder_")
         if not started and settings.reading.encodes(X):
-            check_length(labels, len(X), "y")
             encoder = settings.reading.new_encoder()
-            X = encoder.learn_transform(X, sample_weight, settings.reading.drop_reference)
+            X = encoder.learn_transform(X, outcomes.weights, settings.reading.drop_reference)
         elif encoder and (is_frame(X) or not encoder.passes_through):
             X = encoder.encode(X)
         else:
             self._warn_if_names_are_lost(encoder)
         X = check_matrix(X)
         check_size(X.shape, len(classes))
-        check_length(labels, X.shape[0], "y")
 
         n_outputs, seen = 1 if len(classes) == 2 else len(classes), known.get("weight_seen_", 0.0)
         if (
@@ -110,7 +106,7 @@ class OnlineClassifier(LinearClassifier):
                 raise ValueError(f"coef_ and intercept_ must be finite, and have {n_outputs} row(s).")
             stream = Stream(coef, seen, settings, schedule, encoder)
         self._check_width(X.shape[1], stream.columns.n_features)
-        batch = Batch(X, labels, weights, len(classes), settings.reading.n_jobs)
+        batch = Batch(X, outcomes.labels, weights, len(classes), settings.reading.n_jobs)
         stream.add(batch, settings)
 
         if stream is not known.get("_stream"):

@@ -143,7 +143,7 @@ class LogisticRegression(Summarising, OnlineClassifier):
         offset : array of shape (n_samples,), or (n_samples, n_classes) with more than two classes
             Added to each row's score, with a coefficient fixed at 1.
         trials : array of shape (n_samples,), default=None
-            The number of attempts behind each count in `y`.
+            The number of attempts behind each count in `y`. With 1, `y` may hold fractions or soft labels.
         """
         settings = self._settings()
         if is_dask(X):

@@ -12,10 +12,11 @@ from fastlogreg.estimators.settings import Settings, coefficient_names, require,
 from fastlogreg.inference.information import Terms, information
 from fastlogreg.inference.likelihood import baseline_loss, log_arrangements, saturated_loss
 from fastlogreg.inference.summary import Summary
-from fastlogreg.inputs.alignment import warn_if_misaligned
+from fastlogreg.inputs.alignment import misalignment
 from fastlogreg.inputs.arrays import check_length
 from fastlogreg.inputs.labels import encode_labels
 from fastlogreg.inputs.outcomes import class_factors
+from fastlogreg.messages import warn
 from fastlogreg.objective.interface import HESSIAN_LIMIT, Loss
 from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.objective.scores import cluster_products, score_products
@@ -86,7 +87,8 @@ class Summarising(LinearClassifier):
             return read_source(X, y, replace(reading, class_weight=class_weight), weights, offset, trials)
 
         problem = read(sample_weight)
-        warn_if_misaligned(X, groups=groups)
+        if warning := misalignment({"X": X, "groups": groups}):
+            warn(warning)
         loss, terms = problem.loss, Terms(problem.loss, base)
         clusters = None if groups is None else cluster_codes(groups, loss)
         n_obs = observations(loss, sample_weight if weight_type == "frequency" else None, trials)

@@ -11,6 +11,7 @@ import scipy.sparse as sp
 
 from fastlogreg.frames.columns import Columns, Level, Name, as_level, with_training_types
 from fastlogreg.frames.features import REFERENCE, UNSEEN, Categorical, Numeric
+from fastlogreg.messages import RowError
 
 # The matrix is dense up to this many columns, or while at least half of its cells are stored anyway.
 _DENSE_WIDTH = 32
@@ -61,8 +62,7 @@ class Layout:
             is_missing = np.isnan(numbers[:, j])
             missing[feature.name] = is_missing
             if feature.fill is None:
-                where = f", first at row {is_missing.argmax()}"
-                raise missing_value_error(feature.name, int(is_missing.sum()), where)
+                raise missing_value_error(feature.name, int(is_missing.sum()), int(is_missing.argmax()))
             if numbers is columns.numbers:  # may be the caller's memory
                 numbers = np.array(numbers, dtype=np.float64, order="F")
             numbers[is_missing, j] = feature.fill
@@ -188,9 +188,11 @@ class Layout:
         return sum(averaged, coef.take(outputs, axis=1).dot(values))
 
 
-def missing_value_error(name: Name, count: int, where: str = "") -> ValueError:
+def missing_value_error(name: Name, count: int, row: int | None = None) -> ValueError:
     """Return the error for a numeric column whose missing values the encoder may not impute."""
-    return ValueError(
-        f"Column {name!r} has {count:,} missing value(s) (NaN){where}. Fill them, or fit with "
-        '`Encoder(missing="indicator")`, which puts in the training mean and adds a flag column.'
+    found = f"Column {name!r} has {count:,} missing value(s) (NaN)"
+    remedy = (
+        '. Fill them, or fit with `Encoder(missing="indicator")`, which puts in the training mean and adds a '
+        "flag column."
     )
+    return ValueError(found + remedy) if row is None else RowError(f"{found}, first at row ", row, remedy)

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from scipy.special import entr, gammaln
 
-from fastlogreg.inputs.outcomes import read_outcomes, weighted_outcomes
+from fastlogreg.inputs.batch import check_batch
+from fastlogreg.inputs.outcomes import weighted_outcomes
 from fastlogreg.objective.penalised_loss import null_loss
 from fastlogreg.objective.penalty import Penalty
 from fastlogreg.paths.grid import fully_shrunk
@@ -25,7 +26,9 @@ def saturated_loss(y: Any, sample_weight: Any, trials: Any, class_weight: Any) -
     """The loss of a model that predicts each row's own share of successes, from which deviance counts."""
     if trials is None:
         return 0.0
-    _, shares, weights = weighted_outcomes(read_outcomes(y, sample_weight, trials), class_weight)
+    _, shares, weights = weighted_outcomes(
+        check_batch(y, y, sample_weight, None, trials).outcomes, class_weight
+    )
     return float(np.sum(weights * (entr(shares) + entr(1 - shares))))
 
 

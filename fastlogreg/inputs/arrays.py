@@ -1,27 +1,32 @@
 """Checking X, and the other arrays with an entry for each row."""
 
+from collections.abc import Sequence
+from operator import length_hint
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
+
+from fastlogreg.inputs.containers import as_array, is_missing
+from fastlogreg.messages import RowError
 
 FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
 # Smaller arrays of whole numbers are converted, to save compiling kernels for their dtype.
 MIN_UNCONVERTED_SIZE = 2**22
 
 
-class NotANumber(ValueError, TypeError):
+class NotANumber(RowError, TypeError):
     """Reports a non-numeric value. It is also a TypeError, because scikit-learn's checks expect one."""
 
 
 def as_numbers(values: Any, name: str) -> np.ndarray:
     """Return the values as an array of real numbers, converting them only if they are of another kind."""
     if np.ma.is_masked(values):
-        raise ValueError(f"Input {name} contains a masked value at {np.argwhere(values.mask)[0].tolist()}.")
-    try:
-        array = np.asarray(values)
-    except ValueError as error:
-        raise ValueError(f"The rows of {name} must all have the same length: {error}") from None
+        row, *columns = np.argwhere(np.atleast_1d(values.mask))[0].tolist()
+        raise RowError(
+            f"Input {name} contains a masked value at [", row, "".join(f", {j}" for j in columns) + "]."
+        )
+    array = as_array(values, name)
     if array.dtype.kind == "c":
         raise ValueError(f"Complex data not supported in {name}.")
     if array.dtype.kind in "mM":
@@ -37,15 +42,16 @@ def as_numbers(values: Any, name: str) -> np.ndarray:
 
 def refuse_first_non_number(array: np.ndarray, name: str) -> None:
     """Raise `NotANumber` with the position of the first value that cannot be converted to a float."""
-    for index, value in np.ndenumerate(array):
+    for (row, *columns), value in np.ndenumerate(np.atleast_1d(array)):
         try:
             float(np.nan if value is None else value)
         except (ValueError, TypeError, OverflowError) as error:
-            place = ", ".join(f"{axis} {at}" for axis, at in zip(("row", "column"), index, strict=False))
+            place = f", column {columns[0]}" if columns else ""
+            cause = "the value is missing" if is_missing(value) else error
             is_text_in_x = name == "X" and isinstance(value, str)
             hint = " Pass a data frame to use categories." if is_text_in_x else ""
             raise NotANumber(
-                f"{name} must hold numbers, but at {place or 'its start'}: {error}.{hint}"
+                f"{name} must hold numbers, but at row ", row, f"{place}: {cause}.{hint}"
             ) from None
 
 
@@ -102,39 +108,59 @@ def check_sparse(X: Any, keep_coo: bool) -> Any:
     return converted
 
 
-def check_length(array: np.ndarray, n_rows: int, name: str) -> None:
-    """Raise ValueError unless the array has an entry for each row of X."""
+def count_rows(X: Any, name: str = "X") -> int:
+    """Return the number of rows of an array, sparse matrix, table or list."""
+    if isinstance(X, list | tuple):
+        refuse_ragged(X, name)
+        return len(X)
+    shape = X.shape if hasattr(type(X), "shape") else as_array(X, name).shape
+    if not shape:
+        raise ValueError(f"{name} must have a row for each sample, but is {X!r}. Reshape your data.")
+    return shape[0]
+
+
+def refuse_ragged(rows: Sequence[Any], name: str) -> None:
+    """Raise ValueError naming the first row of a list of lists whose length differs from that of row 0."""
+    if rows and isinstance(rows[0], list | tuple) and len(set(map(length_hint, rows))) > 1:
+        row = next(i for i, values in enumerate(rows) if length_hint(values) != len(rows[0]))
+        raise RowError(f"The rows of {name} must all have the same length, but row ", row, " differs.")
+
+
+def check_length(array: np.ndarray, n_rows: int, name: str, against: str = "X") -> None:
+    """Raise ValueError unless the array has an entry for each row of the argument `against`."""
     if len(array) != n_rows:
         raise ValueError(
             f"Found input variables with inconsistent numbers of samples: "
-            f"X has {n_rows} rows, {name} has {len(array)}."
+            f"{against} has {n_rows} rows, {name} has {len(array)} rows."
         )
 
 
-def per_row(values: Any, n_rows: int, name: str, width: int = 1) -> np.ndarray:
+def per_row(values: Any, n_rows: int, name: str, width: int = 1, against: str = "X") -> np.ndarray:
     """Return finite float64 values, one or `width` for each row. A single number stands for every row."""
     array = as_numbers(values, name).astype(np.float64, copy=False)
     shape = (n_rows,) if width == 1 else (n_rows, width)
     if array.ndim == 0:
         array = np.full(shape, array)
-    check_length(array, n_rows, name)
+    check_length(array, n_rows, name, against)
     if array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, but has shape {array.shape}.")
     if not np.isfinite(array).all():
-        raise ValueError(
-            f"Input {name} contains NaN or infinity at row {np.argwhere(~np.isfinite(array))[0, 0]}."
+        raise RowError(
+            f"Input {name} contains NaN or infinity at row ", np.argwhere(~np.isfinite(array))[0, 0]
         )
     return array
 
 
-def check_weights(values: Any, n_rows: int, name: str = "sample_weight") -> np.ndarray | None:
+def check_weights(
+    values: Any, n_rows: int, name: str = "sample_weight", against: str = "X"
+) -> np.ndarray | None:
     """Return a finite, non-negative weight for each row, or None if none were given."""
     if values is None:
         return None
-    weights = per_row(values, n_rows, name)
+    weights = per_row(values, n_rows, name, against=against)
     if weights.min(initial=0) < 0:
         row = np.argmax(weights < 0)
-        raise ValueError(f"Negative values in data passed to {name}: {weights[row]:g} at row {row}.")
+        raise RowError(f"Negative values in data passed to {name}: {weights[row]:g} at row ", row)
     return weights
 
 

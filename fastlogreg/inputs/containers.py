@@ -29,3 +29,27 @@ def refuse_dask(X: Any, subject: str, remedy: str) -> None:
 def is_record_batch(X: Any) -> bool:
     """Return whether X is an Arrow record batch, which Parquet readers yield and narwhals does not know."""
     return isinstance(X, getattr(sys.modules.get("pyarrow"), "RecordBatch", ()))
+
+
+def as_array(values: Any, name: str) -> np.ndarray:
+    """Return any container as a NumPy array, in which a missing value is None, NaN or pandas' NA."""
+    if hasattr(type(values), "collect"):
+        raise ValueError(f"{name} is a lazy {type(values).__name__}. Call its `collect()` first.")
+    if np.ma.is_masked(values):
+        return np.where(values.mask, np.array(None), values.data)
+    if pyarrow := sys.modules.get("pyarrow"):
+        # Arrow's own conversion gives a null in a chunked dictionary column the dictionary's last value.
+        if isinstance(values, pyarrow.ChunkedArray) and values.null_count:
+            return np.array(values.to_pylist(), object)
+        if isinstance(values, pyarrow.Table) and any(column.null_count for column in values.columns):
+            return np.column_stack([as_array(column, name) for column in values.columns])
+    try:
+        return np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"The rows of {name} must all have the same length: {error}") from None
+
+
+def is_missing(value: Any) -> bool:
+    """Return whether the value is None, NaN or pandas' NA."""
+    equal = value == value  # False for NaN, and pandas' NA for that NA
+    return value is None or not (equal is True or equal is np.True_ or isinstance(equal, np.ndarray))

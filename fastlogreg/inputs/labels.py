@@ -1,11 +1,14 @@
 """Labels of any type, as sorted classes and small integer codes."""
 
+from decimal import Decimal
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from fastlogreg.compat import DataConversionWarning
-from fastlogreg.messages import warn
+from fastlogreg.inputs.containers import as_array, is_missing
+from fastlogreg.messages import RowError, listing, warn
 
 # Whole numbers within this range are coded by table look-up, without sorting.
 TABLE_RANGE = 2**16
@@ -13,15 +16,17 @@ TABLE_RANGE = 2**16
 SAMPLE_ROWS = 512
 # Comparing every row with this many classes is quicker than a binary search.
 FEW_CLASSES = 4
+# Up to this many labels are looked up one by one among known classes.
+FEW_LABELS = 64
 
 
 def as_labels(y: Any, name: str = "y") -> np.ndarray:
     """Return y as a one-dimensional array."""
+    if type(y) is np.ndarray and y.ndim == 1:
+        return y
     if y is None:
         raise ValueError("This estimator requires y to be passed, but the target y is None.")
-    if np.ma.is_masked(y):
-        refuse_missing(y.mask, name)
-    labels = np.asarray(y)
+    labels = as_array(y, name)
     if labels.dtype.kind in "US" and isinstance(y, list | tuple) and len(set(map(type, y))) > 1:
         labels = np.asarray(y, dtype=object)  # NumPy would turn a NaN among strings into the text "nan"
     if labels.ndim == 2 and labels.shape[1] == 1:
@@ -42,11 +47,47 @@ def encode_labels(y: Any, name: str = "y") -> tuple[np.ndarray, np.ndarray]:
         raise ValueError(f"Complex data not supported in {name}.")
     if labels.dtype.kind in "biuf":
         return encode_numbers(labels, name)
-    if labels.dtype.kind == "O":
+    if labels.dtype.kind == "O" or hasattr(labels.dtype, "na_object"):  # NumPy's text can have missing values
         return encode_objects(labels, name)
     if labels.dtype.kind in "mM":
         refuse_missing(np.isnat(labels), name)
     return encode_by_comparing(labels)
+
+
+def encode_known_labels(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Return each row's position among a model's classes, and refuse any other label."""
+    present = y
+    codes = None
+    if len(y) > FEW_LABELS:
+        present, codes = encode_labels(y)
+    position = {label: code for code, label in enumerate(classes.tolist())}
+    try:
+        positions = [position[label] for label in present.tolist()]
+    except (KeyError, TypeError):
+        encode_labels(y)  # raises a more specific error if the label is missing, or is no label at all
+        row, label = next((row, label) for row, label in enumerate(y.tolist()) if label not in position)
+        known = f", but the classes are [{listing(list(position))}]."
+        raise RowError(f"y holds {label!r} at row ", row, known) from None
+    table = np.array(positions, code_type(len(classes)))
+    if codes is None:
+        return table
+    return codes if positions == list(range(len(positions))) else table.take(codes)
+
+
+def has_fractions(values: np.ndarray) -> bool:
+    """Return whether any value is a number that is not whole."""
+    if values.dtype == object:
+        return any(isinstance(value, Real | Decimal) and value % 1 != 0 for value in values.flat)
+    return values.dtype.kind == "f" and bool((values != np.floor(values)).any())
+
+
+def refuse_continuous(classes: np.ndarray) -> None:
+    """Raise ValueError if a class is a number with a fraction."""
+    if has_fractions(classes):
+        raise ValueError(
+            "Unknown label type: y holds continuous values, not classes. To fit fractional outcomes or soft "
+            "labels, from 0 to 1, pass `trials=1`. For rates out of n trials, pass `y * n` and `trials=n`."
+        )
 
 
 def encode_by_comparing(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -105,13 +146,7 @@ def encode_objects(labels: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarra
     return np.fromiter(ordered, object, len(ordered)), codes
 
 
-def is_missing(label: Any) -> bool:
-    """Return whether the label is None, NaN or pandas' NA."""
-    equal = label == label  # False for NaN, and neither True nor False for pandas' NA
-    return label is None or not (equal is True or equal is np.True_)
-
-
 def refuse_missing(missing: np.ndarray, name: str) -> None:
     """Raise ValueError naming the first row that the mask marks, if there is one."""
     if missing.any():
-        raise ValueError(f"Input {name} contains NaN, infinity or a missing label at row {missing.argmax()}.")
+        raise RowError(f"Input {name} contains NaN, infinity or a missing label at row ", missing.argmax())

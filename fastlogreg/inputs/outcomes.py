@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastlogreg.inputs.arrays import check_weights, per_row
-from fastlogreg.inputs.labels import as_labels, encode_labels
 from fastlogreg.objective.target import class_totals_of
 
 
@@ -16,28 +14,6 @@ class Outcomes(NamedTuple):
     classes: np.ndarray
     labels: np.ndarray  # positions in `classes`, or proportions of successes
     weights: np.ndarray | None
-
-
-def read_outcomes(y: Any, sample_weight: Any = None, trials: Any = None) -> Outcomes:
-    """Check and encode y. With `trials`, counts of successes become proportions, weighted by the trials."""
-    y = as_labels(y)
-    weights = check_weights(sample_weight, len(y))
-    counts = check_weights(trials, len(y), "trials")
-    if counts is None:
-        classes, codes = encode_labels(y)
-        if any(isinstance(label, float) and not label.is_integer() for label in classes.tolist()):
-            raise ValueError(
-                "Unknown label type: y holds continuous values. For counts of successes, pass trials."
-            )
-        return Outcomes(classes, codes, weights)
-    successes = per_row(y, len(y), "y")
-    if (impossible := (successes < 0) | (successes > counts)).any():
-        row = impossible.argmax()
-        raise ValueError(
-            f"y must lie between 0 and trials, but row {row} has {successes[row]:g} of {counts[row]:g}."
-        )
-    proportions = np.divide(successes, counts, out=np.zeros(len(y)), where=counts > 0)
-    return Outcomes(np.array([0, 1]), proportions, counts if weights is None else counts * weights)
 
 
 def class_factors(class_weight: Any, classes: np.ndarray, totals: np.ndarray) -> np.ndarray:
@@ -73,17 +49,3 @@ def weighted_outcomes(outcomes: Outcomes, class_weight: Any) -> Outcomes:
     classes, labels, weights = outcomes
     totals = class_totals_of(labels, np.empty(0) if weights is None else weights, len(classes))
     return with_class_factors(outcomes, class_factors(class_weight, classes, totals))
-
-
-def check_classes(classes: np.ndarray, totals: np.ndarray) -> None:
-    """Refuse a fit in which fewer than two classes have any weight."""
-    n_weighted = np.count_nonzero(totals)
-    if not n_weighted:
-        raise ValueError("Sample weights are all zero: at least one weight must be a non-zero number.")
-    if n_weighted < 2:
-        raise ValueError(
-            "A fit needs samples of at least 2 classes, but the rows with weight contain only one class: "
-            f"{classes.tolist()[totals.argmax()]!r}."
-        )
-    if not totals.sum() < 1e100:
-        raise ValueError("The sample weights are too large: rescale them, and C with them.")

@@ -5,10 +5,14 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+from scipy.special import softmax
 
-from fastlogreg.inputs.arrays import check_weights
-from fastlogreg.inputs.labels import code_type, encode_labels
-from fastlogreg.messages import listing
+from fastlogreg.inputs.arrays import as_numbers
+from fastlogreg.inputs.batch import check_batch
+from fastlogreg.inputs.classes import FEW_ROWS, warn_of_misspellings
+from fastlogreg.inputs.containers import as_array
+from fastlogreg.inputs.labels import code_type, encode_labels, has_fractions
+from fastlogreg.messages import RowError, listing
 
 DEFAULT_THRESHOLD = 0.5
 
@@ -31,38 +35,60 @@ class Truth:
         return Truth(classes, _recode(self.classes, self.codes, classes, "y_true"), self.weights)
 
 
-def read_truth(y_true: Any, sample_weight: Any) -> Truth:
-    """Check and encode the true labels and their weights."""
-    classes, codes = encode_labels(y_true, "y_true")
+def read_truth(y_true: Any, predictions: Any, sample_weight: Any, name: str) -> Truth:
+    """Check and encode the true labels and their weights, which go with the predictions called `name`."""
+    batch = check_batch(
+        predictions, y_true, sample_weight, names=(name, "y_true"), check_labels=_refuse_probabilities
+    )
+    classes, codes, weights = batch.outcomes
     if not len(codes):
         raise ValueError("y_true is empty.")
-    if np.ndim(sample_weight) and len(sample_weight) != len(codes):
-        raise ValueError(f"y_true has {len(codes)} rows, but sample_weight has {len(sample_weight)}.")
-    weights = check_weights(sample_weight, len(codes))
     if weights is not None and not weights.max():
         raise ValueError("Sample weights are all zero.")
     return Truth(classes, codes, weights)
 
 
-def match_scores(truth: Truth, scores: Any, labels: Any, name: str) -> tuple[Truth, np.ndarray]:
+def _refuse_probabilities(classes: np.ndarray) -> None:
+    """Raise ValueError if the sorted labels are fractions from 0 to 1."""
+    if has_fractions(classes) and classes[0] >= 0 and classes[-1] <= 1:
+        raise ValueError(
+            "y_true holds continuous values from 0 to 1, like probabilities, but must hold labels. The true "
+            "labels are the first argument, and the predictions the second."
+        )
+
+
+def match_scores(
+    y_true: Any, scores: Any, sample_weight: Any, labels: Any, name: str
+) -> tuple[Truth, np.ndarray]:
     """Return the true labels coded by the scores' columns, and the scores as floats.
 
     A single column scores the second class.
     """
-    scores = np.asarray(scores)
+    truth = read_truth(y_true, scores, sample_weight, name)
+    return _match_scores(truth, as_array(scores, name), labels, name)
+
+
+def _match_scores(truth: Truth, scores: np.ndarray, labels: Any, name: str) -> tuple[Truth, np.ndarray]:
     if scores.dtype.kind not in "biufO":
         raise ValueError(f"{name} must hold numbers, got {scores.dtype}.")
     if scores.dtype != np.float32:
-        scores = scores.astype(np.float64, copy=False)
+        scores = as_numbers(scores, name).astype(np.float64, copy=False)
     if scores.ndim == 2 and scores.shape[1] == 1:
         scores = scores[:, 0]
-    if scores.ndim not in (1, 2) or len(scores) != len(truth.codes):
-        raise ValueError(f"y_true has {len(truth.codes)} rows, but {name} has shape {scores.shape}.")
+    if scores.ndim > 2:
+        raise ValueError(f"{name} must have one or two dimensions, but has shape {scores.shape}.")
     n_classes = 2 if scores.ndim == 1 else scores.shape[1]
     if labels is not None:
         truth = truth.among(_as_classes(labels))
-    elif n_classes == 2:
-        truth = truth.among(_complete_binary_classes(truth.classes))
+    elif (
+        n_classes == 2 and truth.classes.dtype == bool
+    ):  # any other single class could be the first or second
+        truth = truth.among(np.array([False, True]))
+    if labels is None and len(truth.classes) == 1:
+        raise ValueError(
+            f"y_true holds only the class {listing(truth.classes.tolist())}, so it is not known which of the "
+            f"classes that {name} scores it is. Pass `labels=model.classes_`."
+        )
     if len(truth.classes) != n_classes:
         raise ValueError(
             f"{name} scores {n_classes} classes, but {'y_true' if labels is None else 'labels'} has "
@@ -72,9 +98,15 @@ def match_scores(truth: Truth, scores: Any, labels: Any, name: str) -> tuple[Tru
     return truth, scores
 
 
-def check_finite(scores: np.ndarray, name: str) -> None:
-    """Raise ValueError if a score is NaN or infinite."""
+def ranking_scores(scores: np.ndarray, name: str) -> np.ndarray:
+    """Return finite scores that order each class's rows as its probabilities do.
+
+    A column of margins does not, since a probability depends on the row's other margins too.
+    """
     _refuse(~np.isfinite(scores), scores, f"{name} must be finite")
+    if scores.ndim == 1 or (scores.min() >= 0 and scores.max() <= 1):
+        return scores
+    return softmax(scores, axis=1)
 
 
 def check_probabilities(scores: np.ndarray, name: str) -> None:
@@ -87,42 +119,71 @@ def _refuse(bad: np.ndarray, scores: np.ndarray, rule: str) -> None:
     """Raise ValueError naming the first score that `bad` marks, if there is one."""
     if bad.any():
         place = np.unravel_index(bad.argmax(), bad.shape)
-        raise ValueError(f"{rule}, but row {place[0]} has {scores[place]}.")
+        raise RowError(f"{rule}, but row ", place[0], f" has {scores[place]}.")
 
 
-def match_labels(truth: Truth, y_pred: Any, threshold: float | None, labels: Any) -> tuple[Truth, np.ndarray]:
+def match_labels(
+    y_true: Any, y_pred: Any, sample_weight: Any, threshold: float | None, labels: Any
+) -> tuple[Truth, np.ndarray]:
     """Return the true and the predicted classes, coded alike. `y_pred` holds labels or probabilities."""
-    predicted = y_pred if isinstance(y_pred, list | tuple) else np.asarray(y_pred)
-    if threshold is not None or _are_probabilities(np.asarray(predicted), truth.classes):
-        truth, scores = match_scores(truth, predicted, labels, "y_pred")
+    truth = read_truth(y_true, y_pred, sample_weight, "y_pred")
+    predicted = as_array(y_pred, "y_pred")
+    if threshold is not None or _are_probabilities(predicted, truth.classes):
+        truth, scores = _match_scores(truth, predicted, labels, "y_pred")
         return truth, _predicted_codes(scores, threshold)
-    classes, codes = encode_labels(predicted, "y_pred")
-    if len(codes) != len(truth.codes):
-        raise ValueError(f"y_true has {len(truth.codes)} rows, but y_pred has {len(codes)}.")
+    # An array made from a list of text has lost any NaN.
+    classes, codes = encode_labels(y_pred if isinstance(y_pred, list | tuple) else predicted, "y_pred")
     if isinstance(classes[0], str) != isinstance(truth.classes[0], str):
         raise ValueError(
             f"y_true has labels such as {truth.classes.tolist()[0]!r}, but y_pred such as "
             f"{classes.tolist()[0]!r}. If y_pred holds probabilities, pass `threshold`."
         )
-    all_classes = (
-        _complete_binary_classes(np.union1d(truth.classes, classes))
-        if labels is None
-        else _as_classes(labels)
-    )
+    all_classes = _union(truth, classes) if labels is None else _as_classes(labels)
     return truth.among(all_classes), _recode(classes, codes, all_classes, "y_pred")
+
+
+def _union(truth: Truth, predicted: np.ndarray) -> np.ndarray:
+    """Return the true and the predicted classes together, unless they seem to be coded in different ways."""
+    classes = np.union1d(truth.classes, predicted)
+    if len(classes) > len(predicted) and _are_coded_apart(truth, predicted, len(classes)):
+        raise ValueError(
+            f"y_true has the labels {listing(truth.classes.tolist())}, but y_pred has "
+            f"{listing(predicted.tolist())}. Code them alike, and give a label for each row, not a count. If "
+            "these are all classes of the model, confirm that with `labels=model.classes_`."
+        )
+    warn_of_misspellings(classes, "y_true or y_pred")
+    # A lone 1 could be the first of the classes 1 and 2.
+    if classes.dtype == bool or classes.tolist() == [0]:
+        return np.array([0, 1], classes.dtype)
+    return classes
+
+
+def _are_coded_apart(truth: Truth, predicted: np.ndarray, n_in_union: int) -> bool:
+    """Return whether true labels that are never predicted are too many to be classes that a model missed."""
+    n_true = len(truth.classes)
+    shares_nothing = len(predicted) > 1 and n_in_union == n_true + len(predicted)
+    if len(truth.codes) <= FEW_ROWS:
+        return shares_nothing and n_true > 1
+    if shares_nothing or n_true == 1:
+        return shares_nothing
+    if n_true == 2:  # such as −1 and 1 against 0 and 1
+        return n_in_union > 2 and len(predicted) <= 2
+    if predicted.tolist() != [0, 1]:
+        return False
+    # A model that was fitted with trials predicts 0 and 1, and its y holds counts.
+    is_predicted = np.isin(truth.classes, predicted)
+    return bool(is_predicted[truth.codes].mean() < 0.5)
 
 
 def _are_probabilities(predicted: np.ndarray, classes: np.ndarray) -> bool:
     """Return whether the predictions are probabilities: several columns, or fractions unlike the classes."""
-
-    def fractional(values: np.ndarray) -> bool:
-        if values.dtype == object and values.size and isinstance(values.flat[0], Real):
-            values = np.array(values.tolist())
-        return values.dtype.kind == "f" and bool((values != np.floor(values)).any())
-
     if predicted.ndim == 2 and predicted.shape[1] > 1:
         return True
-    return not fractional(classes) and fractional(predicted)
+    if predicted.dtype == object:
+        if not isinstance(predicted.flat[0], Real):
+            return False
+        predicted = np.array(predicted.tolist())
+    return not has_fractions(classes) and has_fractions(predicted)
 
 
 def _predicted_codes(probabilities: np.ndarray, threshold: float | None) -> np.ndarray:
@@ -141,11 +202,6 @@ def _predicted_codes(probabilities: np.ndarray, threshold: float | None) -> np.n
     if threshold is None:
         threshold = DEFAULT_THRESHOLD
     return (probabilities >= threshold).view(np.uint8)
-
-
-def _complete_binary_classes(classes: np.ndarray) -> np.ndarray:
-    """Return the classes 0 and 1 if only one of them is present, and any other classes unchanged."""
-    return np.array([0, 1], classes.dtype) if classes.tolist() in ([0], [1]) else classes
 
 
 def _as_classes(labels: Any) -> np.ndarray:

@@ -1,17 +1,23 @@
 """Dask arrays and data frames as blocks of rows, with y and the like rechunked to match. Imports Dask."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import dask
 import numpy as np
 import scipy.sparse as sp
 
-from fastlogreg.inputs.arrays import check_length, check_shape, check_weights
+from fastlogreg.inputs.alignment import has_index, joined_index, misalignment
+from fastlogreg.inputs.arrays import check_length, check_shape, count_rows
+from fastlogreg.inputs.containers import as_array
 from fastlogreg.inputs.labels import as_labels
-from fastlogreg.out_of_core.batch import RawBatch, length
+from fastlogreg.messages import warn
+from fastlogreg.out_of_core.coded_batch import RawBatch
+from fastlogreg.out_of_core.dask_order import check_same_order, unordered_shuffles
 from fastlogreg.out_of_core.dask_parts import DaskParts, identity, persist_on_cluster, task
 from fastlogreg.out_of_core.first_pass import read_parts
 from fastlogreg.out_of_core.parts import Place
@@ -26,7 +32,9 @@ class Blocks(NamedTuple):
 
     def compute_lengths(self) -> list[int]:
         """Return the blocks' lengths, making a pass over them if they are unknown."""
-        return self.lengths or list(dask.compute(*(task("length", length, block) for block in self.blocks)))
+        return self.lengths or list(
+            dask.compute(*(task("length", count_rows, block) for block in self.blocks))
+        )
 
 
 def hstack_blocks(*blocks: Any) -> Any:
@@ -34,20 +42,37 @@ def hstack_blocks(*blocks: Any) -> Any:
     return sp.hstack(blocks, format="csr") if any(map(sp.issparse, blocks)) else np.hstack(blocks)
 
 
+def is_dask_array(collection: Any) -> bool:
+    """Return whether the collection is an array. A frame answers to the names of its columns too."""
+    return hasattr(type(collection), "chunks")
+
+
+def repair_aliases(blocks: list[Any]) -> None:
+    """Rewrite the aliases that `.loc` files under a key that is not theirs. Dask's optimiser loses those."""
+    for layer in blocks[0].dask.layers.values():
+        for key, node in layer.items():
+            if hasattr(node, "target") and node.key != key:
+                layer.mapping[key] = node.target
+
+
 def blocks_of(collection: Any) -> Blocks:
     """Split a Dask collection into blocks of whole rows."""
     # Optimised apart, X and y would each redo their common steps, and a shuffle could misalign their rows.
     grid = collection.to_delayed(optimize_graph=False)
-    if not hasattr(collection, "chunks"):
+    if not is_dask_array(collection):
+        repair_aliases(grid)
         return Blocks(list(grid), None)
     grid_rows = grid.reshape(len(grid), -1)
     blocks = [row[0] if len(row) == 1 else task("join", hstack_blocks, *row) for row in grid_rows]
     return Blocks(blocks, None if np.isnan(collection.shape[0]) else list(collection.chunks[0]))
 
 
-def concatenate_slices(cuts: list[slice], *blocks: Any) -> np.ndarray:
-    """Join one slice of each block into an array."""
-    return np.concatenate([np.asarray(block)[cut] for block, cut in zip(blocks, cuts, strict=True)])
+def concatenate_slices(name: str, cuts: list[slice], *blocks: Any) -> Any:
+    """Join one slice of each block. Those of pandas keep their index."""
+    pairs = list(zip(blocks, cuts, strict=True))
+    if has_index(blocks[0]):
+        return sys.modules["pandas"].concat([block.iloc[cut] for block, cut in pairs])
+    return np.concatenate([as_array(block, name)[cut] for block, cut in pairs])
 
 
 def rechunk(values: Any, lengths: list[int], name: str) -> list[Any]:
@@ -66,7 +91,7 @@ def rechunk(values: Any, lengths: list[int], name: str) -> list[Any]:
         first = int(np.searchsorted(starts, start, "right")) - 1
         last = max(first + 1, int(np.searchsorted(starts, stop)))
         cuts = [slice(max(0, start - begins), stop - begins) for begins in starts[first:last]]
-        blocks.append(task("cut", partial(concatenate_slices, cuts), *values.blocks[first:last]))
+        blocks.append(task("cut", partial(concatenate_slices, name, cuts), *values.blocks[first:last]))
     return blocks
 
 
@@ -76,14 +101,34 @@ def as_column(values: Any, name: str) -> Any:
         return blocks_of(values) if values.ndim else values.compute().item()
     if name == "y":
         return as_labels(values)
-    return np.asanyarray(values) if np.ndim(values) else np.asarray(values).item()
+    array = as_array(values, name)
+    return array if array.ndim else array.item()
+
+
+def check_shuffles(columns: dict[str, Any]) -> None:
+    """Raise ValueError if a shuffle may have left X and another argument in different row orders."""
+    x_shuffles = unordered_shuffles(columns["X"].blocks)
+    for name, column in columns.items():
+        if isinstance(column, Blocks):
+            check_same_order(x_shuffles, unordered_shuffles(column.blocks), name)
+        elif isinstance(column, np.ndarray):
+            check_same_order(x_shuffles, set(), name)
+
+
+def lengths_by_index(blocks: list[Any], in_memory: dict[str, Any]) -> list[int]:
+    """Return the lengths of a frame's blocks, and warn if its index disagrees with one that is in memory."""
+    indexes = dask.compute(*(task("index", attrgetter("index"), block) for block in blocks))
+    if warning := misalignment({"X": joined_index(indexes)} | in_memory):
+        warn(warning)
+    return list(map(len, indexes))
 
 
 def aligned_parts(build: Callable[..., Any], X: Any, persist: bool = False, **per_row: Any) -> DaskParts:
     """Return parts that are `build(X, *per_row)` for each block of rows. With `persist`, workers keep X."""
-    check_shape(X.shape if hasattr(X, "chunks") else X._meta.shape)
+    check_shape(X.shape if is_dask_array(X) else X._meta.shape)
     columns = {"X": blocks_of(X)} | {name: as_column(values, name) for name, values in per_row.items()}
     lazy = {name: column for name, column in columns.items() if isinstance(column, Blocks)}
+    check_shuffles(columns)
     if persist:
         persisted = persist_on_cluster({name: column.blocks for name, column in lazy.items()})
         lazy = {name: column._replace(blocks=persisted[name]) for name, column in lazy.items()}
@@ -109,7 +154,9 @@ def aligned_parts(build: Callable[..., Any], X: Any, persist: bool = False, **pe
     sizes = lengths or []
     n_passes = 0
     if to_rechunk and lengths is None:
-        sizes = lazy["X"].compute_lengths()
+        in_memory = {name: values for name, values in per_row.items() if has_index(values)}
+        compares = in_memory and not is_dask_array(X)
+        sizes = lengths_by_index(blocks, in_memory) if compares else lazy["X"].compute_lengths()
         n_passes = 1
     column_blocks = []
     for name, column in columns.items():
@@ -133,20 +180,29 @@ def read_dask(X: Any, y: Any, reading: Reading, sample_weight: Any, offset: Any,
     return read_parts(parts, reading)
 
 
-def weighted_score(score: Callable[..., float], X: Any, y: Any, sample_weight: Any, offset: Any) -> Any:
-    """Return one block's score times its weight, and that weight. Return None if it has no weight."""
-    check_length(y, length(X), "y")
-    weights = check_weights(sample_weight, len(y))
-    weight = len(y) if weights is None else weights.sum()
-    return np.array([score(X, y, weights, offset=offset), 1]) * weight if weight else None
+def score_block(count_correct: Callable[..., np.ndarray], *arguments: Any) -> tuple[np.ndarray, list[str]]:
+    """Return the weight of one block's correct rows and of all its rows, and any warnings."""
+    notices: list[str] = []
+    return count_correct(*arguments, notify=notices.append), notices
 
 
-def mean_score(score: Callable[..., float], X: Any, y: Any, sample_weight: Any, offset: Any) -> float:
-    """Return the weighted mean of the blocks' scores."""
-    parts = aligned_parts(partial(weighted_score, score), X, y=y, sample_weight=sample_weight, offset=offset)
-    if (sums := parts.total(identity, np.add)) is None:
-        raise ValueError("X has no rows, or every row's weight is zero.")
-    return float(sums[0] / sums[1])
+def add_scores(
+    a: tuple[np.ndarray, list[str]], b: tuple[np.ndarray, list[str]]
+) -> tuple[np.ndarray, list[str]]:
+    return a[0] + b[0], a[1] or b[1]
+
+
+def count_correct_by_block(
+    count_correct: Callable[..., np.ndarray], X: Any, y: Any, sample_weight: Any, offset: Any
+) -> np.ndarray:
+    """Return the sum of `count_correct` over the blocks."""
+    parts = aligned_parts(
+        partial(score_block, count_correct), X, y=y, sample_weight=sample_weight, offset=offset
+    )
+    sums, notices = parts.total(identity, add_scores)
+    for notice in notices:
+        warn(notice)
+    return sums
 
 
 def with_offset(function: Callable[..., np.ndarray], X: Any, offset: Any) -> np.ndarray:
@@ -158,8 +214,8 @@ def lazy_rows(function: Callable[..., np.ndarray], X: Any, offset: Any) -> Any:
     import dask.array as da
 
     parts = aligned_parts(partial(with_offset, function), X, offset=offset)
-    empty = np.empty((0, X.shape[1])) if hasattr(X, "chunks") else X._meta
+    empty = np.empty((0, X.shape[1])) if is_dask_array(X) else X._meta
     meta = function(empty, offset=None if offset is None else 0.0)
-    lengths = X.chunks[0] if hasattr(X, "chunks") else [np.nan] * len(parts.places)
+    lengths = X.chunks[0] if is_dask_array(X) else [np.nan] * len(parts.places)
     blocks = zip(parts.tasks("predict", identity), lengths, strict=True)
     return da.concatenate([da.from_delayed(block, (n, *meta.shape[1:]), meta=meta) for block, n in blocks])

@@ -11,23 +11,26 @@ from fastlogreg.frames.columns import Columns
 from fastlogreg.frames.layout import missing_value_error
 from fastlogreg.frames.statistics import ColumnStatistics, compute_statistics
 from fastlogreg.inputs.arrays import check_matrix, check_offsets
-from fastlogreg.inputs.outcomes import check_classes, class_factors, with_class_factors
+from fastlogreg.inputs.classes import check_class_weights
+from fastlogreg.inputs.counts import Evidence
+from fastlogreg.inputs.outcomes import class_factors, with_class_factors
 from fastlogreg.kernels.link import Target
+from fastlogreg.messages import warn
 from fastlogreg.objective.interface import HESSIAN_LIMIT
 from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.objective.target import class_totals_of, make_target
-from fastlogreg.out_of_core.batch import (
-    CheckedBatch,
+from fastlogreg.out_of_core.coded_batch import (
+    CodedBatch,
     RawBatch,
     batches_of,
-    check_batch,
+    code_batch,
     merge_classes,
     recode_outcomes,
 )
 from fastlogreg.out_of_core.partitioned import SAME_ROWS, Fingerprint, Part, PartitionedLoss, gathered
 from fastlogreg.out_of_core.parts import Parts, StreamedParts
 from fastlogreg.out_of_core.sampling import concatenate_samples, sample_capacity, subsample, typical_rows
-from fastlogreg.problem import Problem, Reading, check_size
+from fastlogreg.problem import Problem, Reading, check_outcomes, check_size
 
 # Samples are joined and subsampled when there are this many, or their rows exceed the capacity by this ratio.
 MAX_SAMPLES = 64
@@ -45,9 +48,11 @@ class FirstPass:
     schema: str
     fingerprint: Fingerprint
     classes: np.ndarray
-    class_totals: np.ndarray  # 2 × classes: the total weight, and the number of rows of positive weight
+    class_totals: np.ndarray  # 3 × classes: the total weight, the rows of positive weight, and all the rows
+    evidence: Evidence
+    notices: tuple[str, ...]  # the warnings of the first batch that had any
     statistics: ColumnStatistics | None  # if an encoder is to be fitted
-    samples: list[CheckedBatch]
+    samples: list[CodedBatch]
     capacity: int  # the most rows that the final sample should have
     max_batch_rows: int
     has_every_row: bool  # whether the samples hold every row, with its own weight
@@ -55,7 +60,7 @@ class FirstPass:
 
 def summarise_batch(reading: Reading, sample_fraction: float, batch: RawBatch) -> FirstPass | None:
     """Check one batch and return its part of the first pass, or None if it is empty."""
-    if (checked := check_batch(batch, reading)) is None:
+    if (checked := code_batch(batch, reading)) is None:
         return None
     columns = checked.columns
     classes, labels, weights = checked.outcomes
@@ -66,10 +71,9 @@ def summarise_batch(reading: Reading, sample_fraction: float, batch: RawBatch) -
         if not imputes:
             refuse_missing_values(columns)
         statistics = compute_statistics(columns, checked.names, weights, with_sums=imputes)
-    if weights is None:
-        totals = np.tile(class_totals_of(labels, np.empty(0), len(classes)), (2, 1))
-    else:
-        totals = np.array([class_totals_of(labels, w, len(classes)) for w in (weights, np.sign(weights))])
+    totals = np.tile(class_totals_of(labels, np.empty(0), len(classes)), (3, 1))
+    if weights is not None:
+        totals[:2] = [class_totals_of(labels, w, len(classes)) for w in (weights, np.sign(weights))]
     fingerprint = checked.fingerprint()
     capacity = sample_capacity(checked)
     sample_rows = sample_fraction * capacity
@@ -78,6 +82,8 @@ def summarise_batch(reading: Reading, sample_fraction: float, batch: RawBatch) -
         fingerprint=fingerprint,
         classes=classes,
         class_totals=totals,
+        evidence=checked.evidence,
+        notices=checked.notices,
         statistics=statistics,
         samples=[subsample(checked, sample_rows, fingerprint.checksum, reading.n_jobs)],
         capacity=capacity,
@@ -91,8 +97,7 @@ def refuse_missing_values(columns: Columns) -> None:
     for j in columns.with_missing:
         is_missing = np.isnan(columns.numbers[:, j])
         if not is_missing.all():
-            where = f", first at row {is_missing.argmax()}"
-            raise missing_value_error(columns.numeric[j], int(is_missing.sum()), where)
+            raise missing_value_error(columns.numeric[j], int(is_missing.sum()), int(is_missing.argmax()))
 
 
 def merge_first_passes(n_jobs: int | None, a: FirstPass, b: FirstPass) -> FirstPass:
@@ -107,7 +112,7 @@ def merge_first_passes(n_jobs: int | None, a: FirstPass, b: FirstPass) -> FirstP
     classes, positions = merge_classes([a.classes, b.classes])
     table_rows = min(fingerprint.n_rows, max(max_batch_rows, MIN_TABLE_ROWS))
     check_size((table_rows, a.samples[0].columns.numbers.shape[1]), len(classes))
-    totals = np.zeros((2, len(classes)))
+    totals = np.zeros((3, len(classes)))
     totals[:, positions[0]] += a.class_totals
     totals[:, positions[1]] += b.class_totals
     samples = a.samples + b.samples
@@ -121,7 +126,17 @@ def merge_first_passes(n_jobs: int | None, a: FirstPass, b: FirstPass) -> FirstP
             has_every_row = False
         samples = [sample]
     return FirstPass(
-        a.schema, fingerprint, classes, totals, statistics, samples, capacity, max_batch_rows, has_every_row
+        schema=a.schema,
+        fingerprint=fingerprint,
+        classes=classes,
+        class_totals=totals,
+        evidence=max(a.evidence, b.evidence),
+        notices=a.notices or b.notices,
+        statistics=statistics,
+        samples=samples,
+        capacity=capacity,
+        max_batch_rows=max_batch_rows,
+        has_every_row=has_every_row,
     )
 
 
@@ -135,7 +150,7 @@ class BatchPreprocessor:
     class_weights: np.ndarray | None
     centre: np.ndarray | None = None
 
-    def matrix_and_target(self, batch: CheckedBatch) -> tuple[Any, Target]:
+    def matrix_and_target(self, batch: CodedBatch) -> tuple[Any, Target]:
         """Encode the batch's columns and labels, and apply the class weights."""
         n_classes = len(self.classes)
         classes, (_, positions) = merge_classes([self.classes, batch.outcomes.classes])
@@ -162,7 +177,7 @@ class BatchPreprocessor:
 
     def make_part(self, batch: RawBatch) -> Part | None:
         """Check and encode a batch of a later pass. Return None if it is empty."""
-        checked = check_batch(batch, self.reading)
+        checked = code_batch(batch, self.reading)
         if checked is None:
             return None
         return Part(*self.matrix_and_target(checked), self.make_loss, checked.fingerprint())
@@ -178,14 +193,17 @@ def read_parts(parts: Parts, reading: Reading) -> Problem:
     if first_pass is None:
         raise ValueError("The source gave no rows, while a minimum of 1 is required.")
     classes = first_pass.classes
-    totals, counts = first_pass.class_totals
-    check_classes(classes, totals)
+    totals, counts, sizes = first_pass.class_totals
+    for notice in first_pass.notices:
+        warn(notice)
+    check_outcomes(classes, sizes, first_pass.evidence)
+    check_class_weights(classes, totals)
     class_weights = None
     if reading.class_weight is not None:
         class_weights = class_factors(reading.class_weight, classes, totals)
         totals = totals * class_weights
         counts = np.where(class_weights > 0, counts, 0)
-        check_classes(classes, totals)
+        check_class_weights(classes, totals)
 
     sample = concatenate_samples(first_pass.samples)
     encoder = reading.learned

@@ -1,16 +1,15 @@
 """Data in parts that are never in memory together, and so can only be read by map and reduce."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
 
+from fastlogreg.messages import RowError
+
 Function = Callable[[Any], Any]
 Adder = Callable[[Any, Any], Any]
-
-ROW_IN_MESSAGE = re.compile(r"(?:(?<= at row )|(?<= but row ))\d+")
 
 
 @dataclass(frozen=True)
@@ -25,10 +24,13 @@ class Place:
         try:
             return function(*arguments)
         except ValueError as error:
-            if (first := self.first_row) is None:
-                raise ValueError(f"In {self.name}, counting rows from its start: {error}") from error
-            message = ROW_IN_MESSAGE.sub(lambda row: str(first + int(row[0])), str(error))
-            raise ValueError(f"In {self.name}, whose first row is number {first}: {message}") from error
+            first = self.first_row
+            place = f"In {self.name}, whose first row is number {first}: "
+            if first is None:
+                place = f"In {self.name}, counting rows from its start: "
+            if isinstance(error, RowError):
+                raise error.within(place, first or 0) from error
+            raise ValueError(f"{place}{error}") from error
 
 
 PlacedParts = Iterable[tuple[Place, Any]]

@@ -20,7 +20,7 @@ from fastlogreg.frames.tables import Factors
 from fastlogreg.inputs.outcomes import Outcomes
 from fastlogreg.objective.interface import HESSIAN_LIMIT
 from fastlogreg.objective.memory_loss import MEDIAN_ROWS
-from fastlogreg.out_of_core.batch import CheckedBatch, merge_classes, recode_outcomes
+from fastlogreg.out_of_core.coded_batch import CodedBatch, merge_classes, recode_outcomes
 
 # A sample takes the first size, or up to the second if it would have too few rows for each coefficient.
 USUAL_BYTES = 2**23
@@ -30,7 +30,7 @@ ROWS_PER_COEFFICIENT = 16
 CAPPING_ROUNDS = 4
 
 
-def sample_capacity(batch: CheckedBatch) -> int:
+def sample_capacity(batch: CodedBatch) -> int:
     """Return the number of rows that a sample of data like this batch may have."""
     X: Any = batch.columns.numbers
     factors = batch.columns.factors
@@ -81,7 +81,7 @@ def scaled_row_norms(columns: Columns, weight_fractions: np.ndarray, n_jobs: int
     return from_levels + matrix.scan_scaled(scales)[0]
 
 
-def subsample(batch: CheckedBatch, n_rows: float, seed: int, n_jobs: int | None) -> CheckedBatch:
+def subsample(batch: CodedBatch, n_rows: float, seed: int, n_jobs: int | None) -> CodedBatch:
     """Copy about `n_rows` rows, reweighted to estimate the batch's loss. Bad values raise ValueError."""
     classes, labels, weights = batch.outcomes
     if weights is None:
@@ -103,7 +103,7 @@ def subsample(batch: CheckedBatch, n_rows: float, seed: int, n_jobs: int | None)
     rows = np.flatnonzero(np.random.default_rng(seed).random(len(batch)) < probabilities)
     columns = batch.columns
     factors = {name: take_factor_rows(factor, rows) for name, factor in columns.factors.items()}
-    return CheckedBatch(
+    return CodedBatch(
         replace(columns, numbers=columns.numbers[rows], factors=factors),
         batch.names,
         Outcomes(classes, labels[rows], weights[rows] / probabilities[rows]),
@@ -133,7 +133,7 @@ def align_numeric_columns(columns: Columns, numeric: list[Name]) -> Columns:
     return Columns(numeric, columns.numbers[:, order], with_missing, factors, columns.text)
 
 
-def concatenate_samples(samples: Sequence[CheckedBatch]) -> CheckedBatch:
+def concatenate_samples(samples: Sequence[CodedBatch]) -> CodedBatch:
     """Return one sample with the rows of them all, over the union of their classes and levels."""
     first = samples[0]
     if len(samples) == 1:
@@ -152,7 +152,7 @@ def concatenate_samples(samples: Sequence[CheckedBatch]) -> CheckedBatch:
         for sample, class_positions in zip(samples, positions, strict=True)
     ]
     _, labels, weights = zip(*outcomes, strict=True)
-    return CheckedBatch(
+    return CodedBatch(
         Columns(numeric, numbers, with_missing, factors, set()),
         first.names,
         Outcomes(classes, np.concatenate(labels), np.concatenate(weights)),

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from fastlogreg.inputs.batch import check_batch
 from fastlogreg.inputs.containers import is_dask
-from fastlogreg.problem import Problem, Reading, read_problem
+from fastlogreg.problem import Problem, Reading, make_problem
 
 
 def read_source(
@@ -11,7 +12,7 @@ def read_source(
 ) -> Problem:
     """Return the problem that X and y pose, wherever their rows are. Dask is imported only if X needs it."""
     if not is_dask(X):
-        return read_problem(X, y, reading, sample_weight, offset, trials)
+        return make_problem(check_batch(X, y, sample_weight, offset, trials), reading)
     from fastlogreg.out_of_core.dask_blocks import read_dask
 
     return read_dask(X, y, reading, sample_weight, offset, trials)

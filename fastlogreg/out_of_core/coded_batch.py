@@ -13,9 +13,11 @@ from fastlogreg.design.matrix import read_only
 from fastlogreg.design.sparse import SparseMatrix
 from fastlogreg.frames.columns import Columns, Name, as_level
 from fastlogreg.frames.tables import read
-from fastlogreg.inputs.arrays import check_length, check_matrix, per_row
+from fastlogreg.inputs.arrays import check_matrix, count_rows
+from fastlogreg.inputs.batch import check_batch
+from fastlogreg.inputs.counts import Evidence
 from fastlogreg.inputs.labels import encode_labels
-from fastlogreg.inputs.outcomes import Outcomes, read_outcomes
+from fastlogreg.inputs.outcomes import Outcomes
 from fastlogreg.kernels import hashing
 from fastlogreg.out_of_core.partitioned import Fingerprint
 from fastlogreg.out_of_core.parts import Place
@@ -35,13 +37,15 @@ class RawBatch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CheckedBatch:
+class CodedBatch:
     """Holds a batch's checked columns and outcomes, coded by its own classes and levels."""
 
     columns: Columns  # an array or sparse matrix is all `numbers`, without names
     names: list[Name] | None  # of a table's columns
     outcomes: Outcomes
     offsets: np.ndarray | None  # rows, or rows × classes
+    evidence: Evidence = Evidence.NONE
+    notices: tuple[str, ...] = ()  # warnings for the user
 
     def __len__(self) -> int:
         return len(self.outcomes.labels)
@@ -103,22 +107,15 @@ def hash_numbers(X: np.ndarray, keys: np.ndarray, hashes: np.ndarray) -> None:
         hashing.hash_rows(read_only(X), keys, hashes)
 
 
-def length(X: Any) -> int:
-    """Return the number of rows of an array, sparse matrix or table."""
-    if not hasattr(X, "__len__") or getattr(X, "shape", None) == ():
-        raise ValueError(f"X and y must have a row for each sample, but one of them is {X!r}.")
-    return X.shape[0] if sp.issparse(X) else len(X)
-
-
-def check_batch(batch: RawBatch, reading: Reading) -> CheckedBatch | None:
-    """Check a batch, or return None if it is empty. A dense array's values are checked when first read."""
-    X, y, sample_weight, offset, trials = batch
-    n_rows = length(X)
-    names = None
-    if not n_rows and not length(y):
+def code_batch(batch: RawBatch, reading: Reading) -> CodedBatch | None:
+    """Check a batch and read its columns, or return None if it is empty."""
+    X = batch.X
+    n_rows = count_rows(X)
+    if not n_rows and not count_rows(batch.y, "y"):
         return None
-    outcomes = read_outcomes(y, sample_weight, trials)
-    check_length(outcomes.labels, n_rows, "y")
+    notices: list[str] = []
+    checked = check_batch(*batch, notify=notices.append)
+    names = None
     if reading.encodes(X):
         table = read(X)
         if not reading.learned and not table.is_named and table.names != list(range(len(table.names))):
@@ -134,9 +131,10 @@ def check_batch(batch: RawBatch, reading: Reading) -> CheckedBatch | None:
         X = check_matrix(X)
         X = SparseMatrix.from_scipy(X, reading.n_jobs).to_scipy() if sp.issparse(X) else X
         columns = Columns([], X, [], {}, set())
-    if offset is not None:
-        offset = per_row(offset, n_rows, "offset", np.shape(offset)[1] if np.ndim(offset) == 2 else 1)
-    return CheckedBatch(columns, names, outcomes, offset)
+    offsets = checked.offsets
+    if offsets is not None and not offsets.ndim:
+        offsets = np.full(n_rows, offsets)
+    return CodedBatch(columns, names, checked.outcomes, offsets, checked.evidence, tuple(notices))
 
 
 def batches_of(make_batches: Callable[[], Any]) -> Iterator[tuple[Place, RawBatch]]:
@@ -153,7 +151,7 @@ def batches_of(make_batches: Callable[[], Any]) -> Iterator[tuple[Place, RawBatc
     for number, item in zip(count(), items):
         place = Place(f"batch {number}", first_row)
         batch = place.call(as_batch, item)
-        first_row += place.call(length, batch.X)
+        first_row += place.call(count_rows, batch.X)
         yield place, batch
 
 

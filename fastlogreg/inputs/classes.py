@@ -1,0 +1,62 @@
+"""Whether the classes of a fit make sense, judged over all its rows."""
+
+import numpy as np
+
+from fastlogreg.messages import listing, warn
+
+# Up to this many rows, rare classes are no sign of a mistake.
+FEW_ROWS = 20
+# Past this many classes, fewer than two rows for each is refused: the fit would take gigabytes to no purpose.
+MOST_SPARSE_CLASSES = 1000
+# What a missing value becomes in a file, or through `astype(str)`, in lower case.
+BLANK_LABELS = ("", "nan", "<na>", "nat")
+
+
+def check_class_weights(classes: np.ndarray, totals: np.ndarray) -> None:
+    """Refuse a fit in which fewer than two classes have any weight."""
+    n_weighted = np.count_nonzero(totals)
+    if not n_weighted:
+        raise ValueError("Sample weights are all zero: at least one weight must be a non-zero number.")
+    if n_weighted < 2:
+        raise ValueError(
+            "A fit needs samples of at least 2 classes, but the rows with weight contain only one class: "
+            f"{classes.tolist()[totals.argmax()]!r}."
+        )
+    if not totals.sum() < 1e100:
+        raise ValueError("The sample weights are too large: rescale them, and C with them.")
+
+
+def check_class_sizes(classes: np.ndarray, sizes: np.ndarray) -> None:
+    """Warn or refuse if the numbers of rows in the classes show a quantity, or a stray label."""
+    n_rows = int(sizes.sum())
+    if n_rows <= FEW_ROWS:
+        return
+    if n_rows < 2 * len(classes):
+        message = (
+            f"y has {len(classes):,} classes in {n_rows:,} rows. Is it an identifier or a quantity? "
+            "The number of unique classes is greater than 50% of the number of samples."
+        )
+        if len(classes) > MOST_SPARSE_CLASSES:
+            raise ValueError(f"{message} That is refused past {MOST_SPARSE_CLASSES:,} classes.")
+        warn(message)
+    elif np.count_nonzero(sizes > 1) == 2 and len(strays := classes[sizes == 1]):
+        warn(
+            f"y has the two classes {listing(classes[sizes > 1].tolist())}, and just one row of "
+            f"{listing(strays.tolist())}. That makes the model multinomial, with other columns in "
+            "predict_proba. Correct or drop the row if it is a mistake."
+        )
+
+
+def warn_of_misspellings(classes: np.ndarray, name: str = "y") -> None:
+    """Warn of a blank class, and of classes that differ only in case or spaces."""
+    if classes.dtype.kind not in "OSUT":
+        return
+    spellings: dict[str, list[str | bytes]] = {}
+    for label in classes.tolist():
+        if isinstance(label, str | bytes):
+            text = label.decode(errors="replace") if isinstance(label, bytes) else label
+            spellings.setdefault("".join(text.split()).casefold(), []).append(label)
+    if blank := [label for key in BLANK_LABELS for label in spellings.pop(key, [])]:
+        warn(f"{name} has the blank class {listing(blank)}. If those rows have no label, drop them.")
+    if alike := [label for labels in spellings.values() if len(labels) > 1 for label in labels]:
+        warn(f"{name} has classes that differ only in case or spaces, and are kept apart: {listing(alike)}.")
