@@ -42,6 +42,8 @@ NO_OFFSETS = read_only(np.empty((0, 0)))
 def aligned_empty(*shape: int) -> np.ndarray:
     """Return a float64 array that starts on a cache line, so that no vector load straddles two."""
     size = math.prod(shape)
+    if not size:
+        return np.empty(shape)
     memory = np.empty(size + 7)
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
     skip = -address % 64 // 8  # entries before the next 64-byte boundary
@@ -220,7 +222,8 @@ class DesignMatrix(ABC):
         padded_scales = np.zeros((1, self.n_features + 1))
         padded_scales[0, :-1] = scales
         passes.scan(*scratch, self.pack(padded_scales), row_norms, square_bounds)
-        return row_norms, np.sqrt(square_bounds[:, 0, : self.n_features + 1].max(axis=0))
+        by_block = square_bounds[:, 0, : self.n_features + 1]
+        return row_norms, np.sqrt(by_block[0] if len(by_block) == 1 else by_block.max(axis=0))
 
     def predict(
         self, coef: np.ndarray, intercept: np.ndarray, offsets: np.ndarray = NO_OFFSETS, kind: int = MARGINS

@@ -194,7 +194,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
 
     def _predict(self, X: Any, offset: Any, kind: int) -> np.ndarray:
         coef, intercept = self._stored_coefficients()
-        if offset is not None and (warning := misalignment({"X": X, "offset": offset})):
+        if offset is not None and (warning := misalignment(("X", "offset"), (X, offset))):
             warn(warning)
         if offset is None and getattr(self, "needs_offset_", False):
             raise ValueError(
@@ -241,8 +241,9 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
 
     def _adopt(self, attributes: dict[str, Any]) -> None:
         """Replace all that an earlier fit learned."""
-        for name in filter(is_learned, vars(self).keys() - attributes.keys()):
-            delattr(self, name)
+        for name in [name for name in vars(self) if name[-1] == "_" and name not in attributes]:
+            if is_learned(name):
+                delattr(self, name)
         self.__dict__.pop("_stream", None)
         self.__dict__.update(attributes)
 

@@ -1,7 +1,7 @@
 """Running a solver for a model: coefficients in the user's terms, and the progress bar."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -27,26 +27,31 @@ def uncentred(loss: Loss, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return coef[:, :-1].copy("K"), intercept if len(coef) == 1 else intercept - intercept.mean()
 
 
-@contextmanager
-def fitting(loss: Loss, verbose: int = 0) -> Iterator[History]:
-    """The surroundings of a solve: BLAS held to one thread, and a progress bar if `verbose`."""
-    with ExitStack() as stack:
-        if loss.n_entries > SMALL_FIT_ENTRIES or loss.n_coefficients > SMALL_FIT_COEFFICIENTS:
-            stack.enter_context(serial_blas())
-        history = History(loss)
-        if verbose:
-            from tqdm import tqdm
+def fitting(loss: Loss, verbose: int = 0) -> AbstractContextManager[History]:
+    """Return the surroundings of a solve: BLAS held to one thread, and a progress bar if `verbose`."""
+    is_small = loss.n_entries <= SMALL_FIT_ENTRIES and loss.n_coefficients <= SMALL_FIT_COEFFICIENTS
+    return nullcontext(History(loss)) if is_small and not verbose else watched_history(loss, verbose)
 
-            bar = stack.enter_context(tqdm(desc="fastlogreg", unit=" iterations"))
+
+@contextmanager
+def watched_history(loss: Loss, verbose: int) -> Iterator[History]:
+    """Hold BLAS to one thread, and yield a history that drives a progress bar if `verbose`."""
+    with serial_blas():
+        history = History(loss)
+        if not verbose:
+            yield history
+            return
+        from tqdm import tqdm
+
+        with tqdm(desc="fastlogreg", unit=" iterations") as bar:
 
             def show(objective: float) -> None:
-                bar.set_postfix(
-                    objective=f"{objective:.10g}", passes=f"{history.n_passes:.1f}", refresh=False
-                )
+                passes = f"{history.n_passes:.1f}"
+                bar.set_postfix(objective=f"{objective:.10g}", passes=passes, refresh=False)
                 bar.update(history.n_iterations - bar.n)
 
             history.on_entry = show
-        yield history
+            yield history
 
 
 def fitted_attributes(problem: Problem, result: Result, history: History) -> dict[str, Any]:

@@ -87,7 +87,7 @@ class Summarising(LinearClassifier):
             return read_source(X, y, replace(reading, class_weight=class_weight), weights, offset, trials)
 
         problem = read(sample_weight)
-        if warning := misalignment({"X": X, "groups": groups}):
+        if warning := misalignment(("X", "groups"), (X, groups)):
             warn(warning)
         loss, terms = problem.loss, Terms(problem.loss, base)
         clusters = None if groups is None else cluster_codes(groups, loss)

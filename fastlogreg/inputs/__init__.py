@@ -1,1 +1,1 @@
-"""Turns what users hand over into a checked `Problem`."""
+"""Checks of what users hand over. `batch.check_batch` is the way in for every entry point."""

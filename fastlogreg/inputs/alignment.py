@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+PLAIN_TYPES = frozenset({np.ndarray, list, type(None)})
+
 
 def has_index(values: Any) -> bool:
     """Return whether the values are a pandas Series or DataFrame."""
-    if type(values) is np.ndarray or not (pandas := sys.modules.get("pandas")):
-        return False
-    return isinstance(values, (pandas.Series, pandas.DataFrame))
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(values, (pandas.Series, pandas.DataFrame))
 
 
 def joined_index(indexes: Sequence[Any]) -> Any:
@@ -22,10 +23,12 @@ def joined_index(indexes: Sequence[Any]) -> Any:
     return pandas.DataFrame(index=indexes[0].append(list(indexes[1:])))
 
 
-def misalignment(arguments: dict[str, Any]) -> str | None:
+def misalignment(names: Sequence[str], arguments: Sequence[Any]) -> str | None:
     """Return a warning if the indexes of two pandas arguments show that they hold different rows."""
+    if set(map(type, arguments)) <= PLAIN_TYPES:  # a batch of one row would notice the cost of the rest
+        return None
     indexes = [
-        (name, values.index) for name, values in arguments.items() if values is not None and has_index(values)
+        (name, values.index) for name, values in zip(names, arguments, strict=True) if has_index(values)
     ]
     for position, (name, index) in enumerate(indexes):
         for first_name, first in indexes[:position]:

@@ -67,8 +67,8 @@ def check_batch(
     if groups is not None:
         group_codes = encode_labels(groups, "groups")[1]
         check_length(group_codes, n_rows, "groups")
-    given = {x_name: X, y_name: y, "sample_weight": sample_weight, "offset": offset, "trials": trials}
-    if warning := misalignment(given | {"groups": groups}):
+    argument_names = (*names, "sample_weight", "offset", "trials", "groups")
+    if warning := misalignment(argument_names, (X, y, sample_weight, offset, trials, groups)):
         notify(warning)
     return CheckedBatch(X, outcomes, offsets, group_codes, evidence)
 

@@ -22,7 +22,7 @@ def check_class_weights(classes: np.ndarray, totals: np.ndarray) -> None:
             "A fit needs samples of at least 2 classes, but the rows with weight contain only one class: "
             f"{classes.tolist()[totals.argmax()]!r}."
         )
-    if not totals.sum() < 1e100:
+    if not sum(totals.tolist()) < 1e100:
         raise ValueError("The sample weights are too large: rescale them, and C with them.")
 
 

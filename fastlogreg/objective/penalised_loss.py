@@ -10,6 +10,9 @@ from fastlogreg.kernels.link import UNDERFLOW_MARGIN
 from fastlogreg.objective.interface import Evaluation, Loss
 from fastlogreg.objective.penalty import Penalty
 
+# The probability of a class without weight. It is small enough for its rows' curvature to underflow.
+LEAST_PRIOR = math.exp(-UNDERFLOW_MARGIN - 100)
+
 
 class Point(NamedTuple):
     """Coefficients at which the objective has been evaluated."""
@@ -49,7 +52,7 @@ class Objective(NamedTuple):
         loss = self.loss
         logs = log_class_priors(loss)
         coef = np.zeros((loss.n_outputs, loss.n_features + 1), order=loss.order)
-        coef[:, -1] = logs[1] - logs[0] if loss.n_outputs == 1 else logs - logs.mean()
+        coef[:, -1] = logs[1] - logs[0] if loss.n_outputs == 1 else np.subtract(logs, np.mean(logs))
         return self.penalty.clip(coef)
 
     def first_point(self, start: np.ndarray | None, with_matrix: bool = False) -> Point:
@@ -89,10 +92,11 @@ def smooth_gradient(point: Point, penalty: Penalty) -> np.ndarray:
     return point.loss.gradient + penalty.l2 * point.coef
 
 
-def log_class_priors(loss: Loss) -> np.ndarray:
+def log_class_priors(loss: Loss) -> list[float]:
     """Return the log-probabilities that the null model predicts. That of an absent class underflows."""
-    totals = loss.class_totals if loss.has_intercept else np.ones(loss.n_classes)
-    return np.log(np.maximum(totals / totals.sum(), math.exp(-UNDERFLOW_MARGIN - 100)))
+    totals = loss.class_totals.tolist() if loss.has_intercept else [1.0] * loss.n_classes
+    total = sum(totals)
+    return [math.log(max(weight / total, LEAST_PRIOR)) for weight in totals]
 
 
 def null_loss(loss: Loss) -> float:

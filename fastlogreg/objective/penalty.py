@@ -34,7 +34,11 @@ class Penalty:
         table = np.empty((4, n_features + 1))
         table[0, :-1], table[1, :-1], table[2, :-1], table[3, :-1] = l1, l2, lower, upper
         table[:, -1] = 0, 0, -np.inf, np.inf
-        return cls(*table)
+        penalty = cls(table[0], table[1], table[2], table[3])
+        if isinstance(l1, float) and isinstance(lower, float) and isinstance(upper, float):
+            # Finding this from the arrays would be a thirtieth of a small fit.
+            vars(penalty)["is_smooth"] = (l1, lower, upper) == (0, -np.inf, np.inf)
+        return penalty
 
     @cached_property
     def smooth_columns(self) -> np.ndarray:

@@ -118,7 +118,7 @@ def check_shuffles(columns: dict[str, Any]) -> None:
 def lengths_by_index(blocks: list[Any], in_memory: dict[str, Any]) -> list[int]:
     """Return the lengths of a frame's blocks, and warn if its index disagrees with one that is in memory."""
     indexes = dask.compute(*(task("index", attrgetter("index"), block) for block in blocks))
-    if warning := misalignment({"X": joined_index(indexes)} | in_memory):
+    if warning := misalignment(("X", *in_memory), (joined_index(indexes), *in_memory.values())):
         warn(warning)
     return list(map(len, indexes))
 

@@ -5,6 +5,7 @@
 
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -131,11 +132,7 @@ def plan(
     solver = request.solver
     is_sgd = isinstance(solver, Schedule)
     if solver in ("auto", "newton") and suits_compiled_steps(shape):
-        aim = Aim.ROUND_OFF if certified else Aim.TOLERANCE
-        newton = with_interior_point((NewtonCholesky(),), shape, penalty)
-        if penalty.is_smooth:
-            return Plan((CompiledNewton(), *newton), aim=aim)
-        return Plan(newton, Beginning.COMPILED_STEPS, aim)
+        return small_plan(penalty.is_smooth, suits_interior_point(shape, penalty), certified)
     drops = (
         shape.in_memory and shape.is_sparse and shape.n_features > max(HESSIAN_LIMIT, shape.n_entries / 10)
     )
@@ -167,6 +164,18 @@ def plan(
         methods = (Lbfgs(MOST_LBFGS_STEPS, MOST_CUTS), *methods)
     n_sampled = 0 if warm else sample_rows(shape)
     return Plan(methods, Beginning.SAMPLE if n_sampled else Beginning.GIVEN, aim, drops, n_sampled)
+
+
+@cache  # since building it would be a fiftieth of such a fit
+def small_plan(is_smooth: bool, may_separate: bool, certified: bool) -> Plan:
+    """Return the plan for a problem whose Newton steps can all be taken in one compiled call."""
+    aim = Aim.ROUND_OFF if certified else Aim.TOLERANCE
+    newton: tuple[Method, ...] = (NewtonCholesky(),)
+    if may_separate:
+        newton = NewtonCholesky(most_cuts=MOST_CUTS), InteriorPoint(with_matrix=True), *newton
+    if is_smooth:
+        return Plan((CompiledNewton(), *newton), aim=aim)
+    return Plan(newton, Beginning.COMPILED_STEPS, aim)
 
 
 def aim_of(shape: Shape, penalty: Penalty, with_hessian: bool) -> Aim:
