@@ -212,7 +212,7 @@ def odds_ratios(summary: Any, *, level: float = 0.95, ax: "Axes | None" = None) 
     from matplotlib.ticker import LogFormatter
 
     _require(summary, "odds_ratio", "the result of `model.summary`")
-    first = int(summary.names[0] == "intercept")
+    first = int(summary.names[0].strip("()") == "intercept")
     names = [str(name) for name in summary.names[first:]]
     ratios = np.atleast_2d(summary.odds_ratio)[:, first:]
     limits = np.exp(np.reshape(summary.conf_int(level), (len(ratios), -1, 2))[:, first:])

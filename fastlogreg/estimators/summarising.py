@@ -1,7 +1,6 @@
-"""`model.summary`: checking that inference is valid, and choosing the covariance."""
+"""`model.summary`: checking that inference is valid for this model and these arguments."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,26 +8,21 @@ import numpy as np
 from fastlogreg.estimators.classifier import LinearClassifier
 from fastlogreg.estimators.fitting import centred, fitting
 from fastlogreg.estimators.settings import Settings, coefficient_names, require, require_one_of
-from fastlogreg.inference.information import Terms, information
-from fastlogreg.inference.likelihood import baseline_loss, log_arrangements, saturated_loss
+from fastlogreg.inference.analysis import summarise
+from fastlogreg.inference.observations import Observations
 from fastlogreg.inference.summary import Summary
 from fastlogreg.inputs.alignment import misalignment
 from fastlogreg.inputs.arrays import check_length
 from fastlogreg.inputs.labels import encode_labels
-from fastlogreg.inputs.outcomes import class_factors
-from fastlogreg.messages import warn
 from fastlogreg.objective.interface import HESSIAN_LIMIT, Loss
 from fastlogreg.objective.memory_loss import MemoryLoss
-from fastlogreg.objective.scores import cluster_products, score_products
-from fastlogreg.out_of_core.sources import read_source
-from fastlogreg.problem import Problem
+from fastlogreg.problem import Problem, Reading
 
 COVARIANCES = ("auto", "hessian", "robust", "cluster")
 PENALISED = (
     "This model is penalised, and standard errors and p-values are not valid for shrunken coefficients. "
     "Fit LogisticRegression(penalty=None) and call summary on that."
 )
-TOO_FEW_TO_CLUSTER = "Clustered errors need at least 2 groups, and more rows than parameters."
 
 
 class Summarising(LinearClassifier):
@@ -45,7 +39,7 @@ class Summarising(LinearClassifier):
         groups: Any = None,
         base_class: Any = None,
     ) -> Summary:
-        """Standard errors, tests, intervals and measures of fit, for a model without a penalty.
+        """Return standard errors, tests, intervals and measures of fit, for a model without a penalty.
 
         Parameters
         ----------
@@ -55,89 +49,58 @@ class Summarising(LinearClassifier):
             Required with `sample_weight`. A frequency weight says how often a row was observed. A sampling
             weight says how much one observation should count.
         cov : {"auto", "hessian", "robust", "cluster"}, default="auto"
-            "auto" is "cluster" with `groups`, "robust" with sampling or class weights, otherwise "hessian".
+            "auto" is "cluster" with `groups`, "robust" with sampling weights, class weights or fractional
+            outcomes, and otherwise "hessian". It gives weighted counts the errors of one row for each trial,
+            whereas an explicit "robust" takes each row as one unit.
         groups : array of shape (n_samples,), default=None
             Labels of clusters, within which rows may be correlated.
         base_class : label, default=None
             The class that the others are compared with. None means `classes_[0]`.
         """
-        (coef, intercept), settings = self._coefficients(), self._settings()
-        if np.inf > settings.C and settings.penalty_factor is None:
-            raise ValueError(PENALISED)
-        if coef.size + len(coef) > HESSIAN_LIMIT:
-            raise ValueError(
-                f"summary takes at most {HESSIAN_LIMIT:,} coefficients, but the model has "
-                f"{coef.size + len(coef):,}. Drop columns, or pool levels with Encoder(min_frequency=...)."
-            )
+        coef, intercept = self._coefficients()
+        settings = self._settings()
+        classes = np.asarray(self.classes_)
+        check_model(coef, settings)
         if offset is None and getattr(self, "needs_offset_", False):
             raise ValueError("This model was fitted with an offset, so summary needs it too: pass offset=.")
         check_weight_type(weight_type, sample_weight)
-        reweighted = weight_type == "sampling" or settings.reading.class_weight is not None
-        cov = covariance_type(cov, groups, reweighted)
-        labels = np.asarray(self.classes_).tolist()
-        if base_class is not None and base_class not in labels:
-            raise ValueError(f"base_class is {base_class!r}, but the classes are {labels}.")
-        base = 0 if base_class is None else labels.index(base_class)
+        reading = self._fitted_reading(settings)
+        data = Observations(X, y, reading, sample_weight, weight_type, offset, trials)
+        check_covariance(cov, groups, data.is_reweighted)
+        base = base_position(base_class, classes.tolist())
+
+        problem = data.problem
+        warn_if_misaligned(X, groups=groups)
+        clusters = None if groups is None else cluster_codes(groups, problem.loss)
+        with fitting(problem.loss):
+            check_match(problem, classes.tolist(), coef, settings)
+            return summarise(
+                data,
+                centred(problem.loss, coef, intercept),
+                coef_names=coefficient_names(reading.learned, problem.loss.n_features).tolist(),
+                classes=classes,
+                base=base,
+                cov=cov,
+                clusters=clusters,
+                stop=settings.stop,
+            )
+
+    def _fitted_reading(self, settings: Settings) -> Reading:
+        """Return the way to read data with this model's fitted encoder."""
         encoder = getattr(self, "encoder_", None)
-        reading = replace(settings.reading, learned=encoder)
         if encoder and not encoder.passes_through:  # then arrays are encoded too, as in a prediction
-            reading = replace(reading, encoder=encoder)
+            return replace(settings.reading, learned=encoder, encoder=encoder)
+        return replace(settings.reading, learned=encoder)
 
-        def read(weights: Any, class_weight: Any = reading.class_weight) -> Problem:
-            return read_source(X, y, replace(reading, class_weight=class_weight), weights, offset, trials)
 
-        problem = read(sample_weight)
-        if warning := misalignment(("X", "groups"), (X, groups)):
-            warn(warning)
-        loss, terms = problem.loss, Terms(problem.loss, base)
-        clusters = None if groups is None else cluster_codes(groups, loss)
-        n_obs = observations(loss, sample_weight if weight_type == "frequency" else None, trials)
-        unit_weight = loss.mean_weight if weight_type == "sampling" else min(1, loss.mean_weight)
-        meat, n_groups = None, None
-        with fitting(loss):
-            check_match(problem, labels, coef, settings)
-            at = centred(loss, coef, intercept)
-            found = information(terms, at, unit_weight)
-            if clusters is not None:
-                meat, n_groups = cluster_products(loss, at, clusters)  # type: ignore[arg-type]
-                if n_groups < 2 or n_obs <= found.rank:
-                    raise ValueError(TOO_FEW_TO_CLUSTER)
-                meat *= n_groups / (n_groups - 1) * (n_obs - 1) / (n_obs - found.rank)
-            elif cov == "robust" and weight_type == "frequency":
-                # A row seen f times adds its squared gradient f times, as one row of weight √f does.
-                factors = settings.reading.class_weight
-                if factors == "balanced":
-                    totals = read(sample_weight, None).loss.class_totals
-                    factors = dict(zip(labels, class_factors(factors, problem.classes, totals), strict=True))
-                rooted = read(np.power(sample_weight, 0.5), factors).loss  # np.sqrt of uint8 is float16
-                products = rooted.total(partial(score_products, centred(rooted, coef, intercept)))
-                meat = shifted_products(products, rooted, loss)
-            elif cov == "robust":
-                meat = loss.total(partial(score_products, at))
-            baseline = baseline_loss(problem, settings.stop)
-            covariance = terms.covariance(found.inverse, meat)
-
-        invalid = found.reasons != ""
-        covariance[invalid], covariance[:, invalid] = np.nan, np.nan
-        names = ["intercept"] * loss.has_intercept + coefficient_names(encoder, loss.n_features).tolist()
-        shape = (len(names),) if len(labels) == 2 else (len(labels) - 1, len(names))
-        saturated = saturated_loss(y, sample_weight, trials, settings.reading.class_weight)
-        constant = 0 if reweighted else log_arrangements(y, sample_weight, trials)
-        return Summary(
-            names=np.array(names, object),
-            classes=np.asarray(self.classes_)[[base, *np.delete(range(len(labels)), base)]],
-            coef=np.where(invalid, np.nan, terms.values(at)).reshape(shape),
-            reasons=found.reasons.reshape(shape),
-            cov=covariance,
-            cov_type=cov,
-            log_likelihood=constant - found.loss_value,
-            null_log_likelihood=constant - baseline,
-            deviance=2 * (found.loss_value - saturated),
-            null_deviance=2 * (baseline - saturated),
-            is_pseudo_likelihood=reweighted,
-            n_obs=n_obs,
-            n_parameters=found.rank,
-            n_groups=n_groups,
+def check_model(coef: np.ndarray, settings: Settings) -> None:
+    """Refuse a model that is plainly penalised or too large, before any data is read."""
+    if np.inf > settings.C and settings.penalty_factor is None:
+        raise ValueError(PENALISED)
+    if coef.size + len(coef) > HESSIAN_LIMIT:
+        raise ValueError(
+            f"summary takes at most {HESSIAN_LIMIT:,} coefficients, but the model has "
+            f"{coef.size + len(coef):,}. Drop columns, or pool levels with Encoder(min_frequency=...)."
         )
 
 
@@ -152,15 +115,24 @@ def check_weight_type(weight_type: Any, sample_weight: Any) -> None:
         require(weight_type in ("frequency", "sampling"), "weight_type", weight_type, expected)
 
 
-def covariance_type(cov: str, groups: Any, reweighted: bool) -> str:
+def check_covariance(cov: str, groups: Any, is_reweighted: bool) -> None:
+    """Refuse a `cov` that does not suit the groups or the weights."""
     require_one_of(COVARIANCES, "cov", cov)
-    if groups is not None:
+    if groups is None:
+        require(cov != "cluster", "groups", groups, "given for cov='cluster'")
+    else:
         require(cov in ("auto", "cluster"), "cov", cov, "'auto' or 'cluster' if groups are given")
-        return "cluster"
-    require(cov != "cluster", "groups", groups, "given for cov='cluster'")
-    if reweighted:
+    if is_reweighted:
         require(cov != "hessian", "cov", cov, "'auto' or 'robust' under sampling or class weights")
-    return ("robust" if reweighted else "hessian") if cov == "auto" else cov
+
+
+def base_position(base_class: Any, labels: list[Any]) -> int:
+    """Return the position of the class that the others are compared with."""
+    if base_class is None:
+        return 0
+    if base_class not in labels:
+        raise ValueError(f"base_class is {base_class!r}, but the classes are {labels}.")
+    return labels.index(base_class)
 
 
 def check_match(problem: Problem, labels: list[Any], coef: np.ndarray, settings: Settings) -> None:
@@ -187,20 +159,3 @@ def cluster_codes(groups: Any, loss: Loss) -> np.ndarray:
     codes = encode_labels(groups, "groups")[1]
     check_length(codes, loss.design.n_rows, "groups")
     return codes
-
-
-def observations(loss: Loss, frequencies: Any, trials: Any) -> float:
-    if frequencies is None:
-        return loss.n_rows
-    counts = np.asarray(frequencies, np.float64)
-    if not counts.ndim:
-        return float(counts * loss.n_rows)
-    return float(counts.sum(where=trials is None or np.asarray(trials) > 0))
-
-
-def shifted_products(products: np.ndarray, source: Loss, loss: Loss) -> np.ndarray:
-    """Sums of outer products of the columns of `source`, for the same columns about the centre of `rows`."""
-    shift = np.eye(loss.n_features + 1)
-    shift[:-1, -1] = source.centre - loss.centre
-    shifts = np.kron(np.eye(loss.n_outputs), shift)
-    return shifts @ products @ shifts.T

@@ -21,8 +21,6 @@ FURTHEST = 0.1
 # Each Newton step takes the rows on a tail about 1 further in log-odds, and never more than LONGEST_MOVE.
 MOST_STEPS = 60
 LONGEST_MOVE = 20
-# Beyond this variance inflation factor, a sandwich's meat has too few digits in the weakest direction.
-LARGEST_INFLATION = 1e13
 # A term with a larger part in a null direction is not determined.
 INVOLVED = 1e-5
 
@@ -31,8 +29,10 @@ class Terms:
     """The figures that are reported: for each class against the base, the intercept and then the features."""
 
     def __init__(self, loss: Loss, base: int) -> None:
-        self.loss, self.base = loss, base
-        n_features, n_blocks = loss.n_features, len(loss.class_totals) - 1
+        self.loss = loss
+        self.base = base
+        n_features = loss.n_features
+        n_blocks = loss.n_classes - 1
         used = np.ones((loss.n_outputs, n_features + 1), bool)
         used[:, -1] = loss.has_intercept
         if loss.n_outputs > 1:
@@ -40,7 +40,8 @@ class Terms:
         self.used = used.ravel()
         # From the used coefficients. The intercept's row undoes the centring, and each other row picks one.
         first = np.append(-loss.centre, 1) if loss.has_intercept else np.empty(0)
-        size, sign = n_features + loss.has_intercept, -1 if loss.n_outputs == 1 and base else 1
+        size = n_features + loss.has_intercept
+        sign = -1 if loss.n_outputs == 1 and base else 1
         values = np.tile(sign * np.append(first, np.ones(n_features)), n_blocks)
         columns = (
             np.append(np.arange(len(first)), np.arange(n_features)) + size * np.arange(n_blocks)[:, None]
@@ -58,21 +59,6 @@ class Terms:
 
     def values(self, coef: np.ndarray) -> np.ndarray:
         return self.contrasts @ self.against_base(coef)[0]
-
-    def covariance(self, inverse: "Inverse", meat: np.ndarray | None) -> np.ndarray:
-        """From the Hessian's inverse, or the sandwich of `meat` between two of them."""
-        root = self.contrasts @ inverse.root  # nearly collinear terms cancel here, before they are squared
-        if meat is None:
-            return root @ root.T
-        if (np.linalg.norm(inverse.root, axis=1) ** 2 > LARGEST_INFLATION * inverse.scale**2).any():
-            raise ValueError(
-                "Some columns are too nearly collinear for robust or clustered standard errors. Replace one "
-                "by its difference from the others, as a duration replaces an end time, or centre a column "
-                "before taking its powers."
-            )
-        bread = root @ inverse.root.T
-        product = bread @ meat[np.ix_(self.used, self.used)] @ bread.T
-        return (product + product.T) / 2
 
 
 class Inverse(NamedTuple):

@@ -26,7 +26,8 @@ class Summary:
     Attributes
     ----------
     names : array of str
-        "intercept", if there is one, and then the model's `coef_names_`.
+        "intercept", if there is one, and then the model's `coef_names_`. If a column has taken that name,
+        the model's own intercept is "(intercept)".
     classes : array
         The base class, and then the others.
     coef, std_err, z, p_value, odds_ratio : arrays
@@ -34,9 +35,14 @@ class Summary:
         "aliased" or "separated" where the figures are NaN, and otherwise empty.
     cov : square array, over `coef.ravel()`
     cov_type : {"hessian", "robust", "cluster"}
+    is_per_trial : bool
+        Whether robust or clustered errors take each trial as an observation, instead of each row.
     log_likelihood, null_log_likelihood, deviance, null_deviance, aic, bic, pseudo_r2 : float
-        Under sampling or class weights these rest on a pseudo-likelihood, and `aic` and `bic` are NaN.
+        Under sampling or class weights, and for fractional outcomes, these rest on a pseudo-likelihood, and
+        `aic` and `bic` are NaN.
     n_obs, n_parameters, n_groups
+    references : tuple of (int, str)
+        For each reference level, the position in `names` before which it is printed, and its name.
     """
 
     names: np.ndarray
@@ -53,6 +59,9 @@ class Summary:
     n_obs: float
     n_parameters: int
     n_groups: int | None
+    # Pickles of version 0.2.0 lack these fields, and read the defaults.
+    is_per_trial: bool = False
+    references: tuple[tuple[int, str], ...] = ()
 
     @property
     def std_err(self) -> np.ndarray:
@@ -160,7 +169,7 @@ class Summary:
         ]
 
     def _tables(self) -> list[tuple[str, list[list[str]]]]:
-        """A title and lines of cells, for each class."""
+        """Return a title and lines of cells for each class, with the headings as the first line."""
         base, *others = self.classes.tolist()
         figures = np.stack(list(map(np.atleast_2d, self._figures(0.95).values())), axis=-1)
         tables = []
@@ -168,11 +177,15 @@ class Summary:
             lines = [["", *HEADINGS, ""]]
             for name, values, reason in zip(self.names, block, reasons, strict=True):
                 lines.append([str(name), *(["NaN"] * len(values) if reason else formatted(*values)), reason])
+            for position, name in reversed(self.references):
+                lines.insert(1 + position, [name, "reference", *[""] * len(HEADINGS)])
             tables.append((f"Log-odds of {label!r} against {base!r}", lines))
         return tables
 
     def _notes(self) -> list[str]:
         notes = [f"{reason}: {why}" for reason, why in EXPLANATIONS.items() if (self.reasons == reason).any()]
+        if self.is_per_trial:
+            notes.append("The errors are those of the same data with one row for each trial.")
         if self.n_groups and self.n_groups < FEW_GROUPS:
             notes.append(f"With only {self.n_groups} groups, clustered errors tend to be too small.")
         return notes

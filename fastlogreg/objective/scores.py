@@ -4,6 +4,7 @@ from itertools import combinations
 
 import numpy as np
 import scipy.sparse as sp
+from scipy.special import expit
 
 from fastlogreg.design.dense import DenseMatrix
 from fastlogreg.objective.memory_loss import MemoryHessian, MemoryLoss
@@ -12,25 +13,44 @@ from fastlogreg.objective.memory_loss import MemoryHessian, MemoryLoss
 BLOCK_ENTRIES = 2**19
 
 
-def score_products(coef: np.ndarray, loss: MemoryLoss) -> np.ndarray:
+def row_score_products(coef: np.ndarray, loss: MemoryLoss) -> np.ndarray:
     """Return Σ g·gᵀ over the gradients g of the rows' weighted losses, laid out like the Hessian."""
+    return outer_products(loss, loss.residuals(coef) * loss.weights)
+
+
+def trial_score_products(class_weights: np.ndarray, coef: np.ndarray, loss: MemoryLoss) -> np.ndarray:
+    """Return the same sum over single trials, each of which has the weight c of its class.
+
+    A row in which a class has the weight w holds w / c trials of it. Each has the gradient c·r·x, where r is
+    the residual of that outcome, so together they add w·c·r²·x·xᵀ.
+    """
+    labels = loss.target.labels
+    if loss.n_outputs > 1:
+        return outer_products(loss, loss.residuals(coef) * np.sqrt(loss.weights * class_weights[labels]))
+    log_odds = loss.log_odds(coef).T
+    of_failures = class_weights[0] * (1 - labels) * expit(log_odds) ** 2
+    of_successes = class_weights[1] * labels * expit(-log_odds) ** 2
+    return outer_products(loss, np.sqrt(loss.weights * (of_failures + of_successes)))
+
+
+def outer_products(loss: MemoryLoss, residuals: np.ndarray) -> np.ndarray:
+    """Return Σ (r ⊗ x)·(r ⊗ x)ᵀ over the rows x, for residuals r that are given as outputs × rows."""
 
     def gram(factors: np.ndarray) -> np.ndarray:
         return MemoryHessian(loss, factors[None] ** 2).matrix()
 
-    residuals = loss.residuals(coef) * loss.weights
-    total = np.empty(coef.shape * 2)
+    total = np.empty((loss.n_outputs, loss.n_features + 1) * 2)
     for k, own in enumerate(residuals):
         total[k, :, k] = gram(own)
     # The Gram kernel takes no negative weights, so a product a·b is found as ((a + b)² − a² − b²) / 2.
-    for j, k in combinations(range(len(coef)), 2):
+    for j, k in combinations(range(loss.n_outputs), 2):
         both = gram(residuals[j] + residuals[k])
         total[j, :, k] = total[k, :, j] = (both - total[j, :, j] - total[k, :, k]) / 2
-    return total.reshape(coef.size, coef.size)
+    return total.reshape(loss.n_coefficients, loss.n_coefficients)
 
 
 def cluster_products(loss: MemoryLoss, coef: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, int]:
-    """Return the same sum over the gradients of whole groups, and how many groups have any weight."""
+    """Return Σ g·gᵀ over the gradients g of whole groups, and how many groups have any weight."""
     residuals = loss.residuals(coef) * loss.weights
     used = np.flatnonzero(loss.weights)
     used = used[np.argsort(groups[used], kind="stable")]

@@ -1,0 +1,79 @@
+"""The steps from a fitted model and its data to a `Summary`."""
+
+import numpy as np
+
+from fastlogreg.inference.covariance import estimate_covariance
+from fastlogreg.inference.information import Terms, information
+from fastlogreg.inference.null_model import null_model_loss
+from fastlogreg.inference.observations import Observations
+from fastlogreg.inference.summary import Summary
+from fastlogreg.problem import Problem
+from fastlogreg.solvers.tolerance import Stop
+
+
+def summarise(
+    data: Observations,
+    coef: np.ndarray,
+    *,
+    coef_names: list[str],
+    classes: np.ndarray,
+    base: int,
+    cov: str,
+    clusters: np.ndarray | None,
+    stop: Stop,
+) -> Summary:
+    """Return the summary of the optimum `coef`, which applies to the centred columns of `data`."""
+    problem = data.problem
+    terms = Terms(problem.loss, base)
+    found = information(terms, coef, data.unit_weight)
+    covariance = estimate_covariance(data, terms, coef, found, cov, clusters)
+    is_undetermined = found.reasons != ""
+    covariance.matrix[is_undetermined] = np.nan
+    covariance.matrix[:, is_undetermined] = np.nan
+
+    null_loss = null_model_loss(problem, stop)
+    saturated_loss = data.saturated_loss()
+    constant = data.likelihood_constant()
+
+    names = [intercept_name(coef_names), *coef_names] if problem.loss.has_intercept else coef_names
+    shape = (len(names),) if len(classes) == 2 else (len(classes) - 1, len(names))
+    return Summary(
+        names=np.array(names, object),
+        classes=classes[[base, *np.delete(range(len(classes)), base)]],
+        coef=np.where(is_undetermined, np.nan, terms.values(coef)).reshape(shape),
+        reasons=found.reasons.reshape(shape),
+        cov=covariance.matrix,
+        cov_type=covariance.kind,
+        log_likelihood=constant - found.loss_value,
+        null_log_likelihood=constant - null_loss,
+        deviance=2 * (found.loss_value - saturated_loss),
+        null_deviance=2 * (null_loss - saturated_loss),
+        is_pseudo_likelihood=data.is_pseudo_likelihood,
+        n_obs=data.n_rows,
+        n_parameters=found.rank,
+        n_groups=covariance.n_groups,
+        is_per_trial=covariance.is_per_trial,
+        references=reference_rows(problem, len(names)),
+    )
+
+
+def intercept_name(coef_names: list[str]) -> str:
+    """Return "intercept", in as many brackets as it takes to differ from the user's names."""
+    name = "intercept"
+    while name in coef_names:
+        name = f"({name})"
+    return name
+
+
+def reference_rows(problem: Problem, n_terms: int) -> tuple[tuple[int, str], ...]:
+    """Return each reference level's place among the terms, and its name, in the order of the table.
+
+    It heads the other levels of its column. If the column has no others, it comes last.
+    """
+    references = problem.encoder.reference_names() if problem.encoder else {}
+    first_feature = n_terms - problem.loss.n_features
+    rows = [
+        (first_feature + int(others[0]) if len(others) else n_terms, name)
+        for name, others in references.items()
+    ]
+    return tuple(sorted(rows))
