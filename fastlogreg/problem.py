@@ -48,6 +48,7 @@ class Problem:
     classes: np.ndarray
     encoder: Encoder | None  # learned, if X is a data frame or the model was given one
     has_offset: bool
+    groups: np.ndarray | None = None  # each row's cluster, as a small integer
 
 
 def check_size(shape: tuple[int, int], n_classes: int) -> None:
@@ -92,4 +93,4 @@ def make_problem(batch: CheckedBatch, reading: Reading) -> Problem:
     target = make_target(labels, weights, offsets, len(classes))
     loss = MemoryLoss.of(X, target, len(classes), reading.fit_intercept, reading.n_jobs)
     check_class_weights(classes, loss.class_totals)
-    return Problem(loss, classes, encoder, offsets is not None)
+    return Problem(loss, classes, encoder, offsets is not None, batch.groups)

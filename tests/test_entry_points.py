@@ -267,3 +267,13 @@ def test_counts_with_halves_are_counts_even_in_a_batch_that_looks_like_rates():
     batches = [(X[rows], y[rows], {"trials": TRIALS[rows]}) for rows in (slice(10), slice(10, None))]
     expected = LogisticRegression().fit(X, y, trials=TRIALS).coef_
     np.testing.assert_allclose(LogisticRegression().fit_batches(lambda: batches).coef_, expected, 1e-5)
+
+
+def test_the_summary_of_shuffled_dask_counts_keeps_each_count_with_its_trials():
+    frame = FRAME.assign(k=SUCCESSES, n=TRIALS, key=np.arange(N) % 7)
+    model = LogisticRegression(penalty=None).fit(FRAME, SUCCESSES, trials=TRIALS)
+    found, expected = (
+        model.summary(rows, rows.k, trials=rows.n) for rows in (lazy(frame).shuffle("key"), frame)
+    )
+    assert found.deviance == pytest.approx(expected.deviance)
+    assert found.log_likelihood == pytest.approx(expected.log_likelihood)

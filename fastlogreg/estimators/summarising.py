@@ -11,11 +11,7 @@ from fastlogreg.estimators.settings import Settings, coefficient_names, require,
 from fastlogreg.inference.analysis import summarise
 from fastlogreg.inference.observations import Observations
 from fastlogreg.inference.summary import Summary
-from fastlogreg.inputs.alignment import misalignment
-from fastlogreg.inputs.arrays import check_length
-from fastlogreg.inputs.labels import encode_labels
-from fastlogreg.objective.interface import HESSIAN_LIMIT, Loss
-from fastlogreg.objective.memory_loss import MemoryLoss
+from fastlogreg.objective.interface import HESSIAN_LIMIT
 from fastlogreg.problem import Problem, Reading
 
 COVARIANCES = ("auto", "hessian", "robust", "cluster")
@@ -65,13 +61,11 @@ class Summarising(LinearClassifier):
             raise ValueError("This model was fitted with an offset, so summary needs it too: pass offset=.")
         check_weight_type(weight_type, sample_weight)
         reading = self._fitted_reading(settings)
-        data = Observations(X, y, reading, sample_weight, weight_type, offset, trials)
+        data = Observations(X, y, reading, sample_weight, weight_type, offset, trials, groups)
         check_covariance(cov, groups, data.is_reweighted)
         base = base_position(base_class, classes.tolist())
 
         problem = data.problem
-        warn_if_misaligned(X, groups=groups)
-        clusters = None if groups is None else cluster_codes(groups, problem.loss)
         with fitting(problem.loss):
             check_match(problem, classes.tolist(), coef, settings)
             return summarise(
@@ -81,7 +75,6 @@ class Summarising(LinearClassifier):
                 classes=classes,
                 base=base,
                 cov=cov,
-                clusters=clusters,
                 stop=settings.stop,
             )
 
@@ -151,11 +144,3 @@ def check_match(problem: Problem, labels: list[Any], coef: np.ndarray, settings:
             f"The coefficients of {names} are at their bounds, where standard errors are not valid. "
             "Fit without those bounds, or move the terms into the offset."
         )
-
-
-def cluster_codes(groups: Any, loss: Loss) -> np.ndarray:
-    if not isinstance(loss, MemoryLoss):
-        raise ValueError("Clustered errors need X in memory. Use cov='robust', or load the data.")
-    codes = encode_labels(groups, "groups")[1]
-    check_length(codes, loss.design.n_rows, "groups")
-    return codes

@@ -19,14 +19,13 @@ def summarise(
     classes: np.ndarray,
     base: int,
     cov: str,
-    clusters: np.ndarray | None,
     stop: Stop,
 ) -> Summary:
     """Return the summary of the optimum `coef`, which applies to the centred columns of `data`."""
     problem = data.problem
     terms = Terms(problem.loss, base)
     found = information(terms, coef, data.unit_weight)
-    covariance = estimate_covariance(data, terms, coef, found, cov, clusters)
+    covariance = estimate_covariance(data, terms, coef, found, cov)
     is_undetermined = found.reasons != ""
     covariance.matrix[is_undetermined] = np.nan
     covariance.matrix[:, is_undetermined] = np.nan

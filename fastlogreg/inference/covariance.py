@@ -39,12 +39,11 @@ def estimate_covariance(
     coef: np.ndarray,
     found: Information,
     cov: str,
-    clusters: np.ndarray | None,
 ) -> Covariance:
     """Return the covariance that the user's `cov` asks for, or for "auto" the one that suits the data."""
     # Weights call for a sandwich, but are no reason to doubt that the trials of a row are independent.
     is_per_trial = cov != "robust" and data.is_reweighted and data.has_whole_counts
-    if clusters is not None:
+    if (clusters := data.problem.groups) is not None:
         n_obs = data.n_trials if is_per_trial else data.n_rows
         meat, n_groups = cluster_meat(data.problem.loss, coef, clusters, n_obs, found.rank)
         return Covariance(sandwich(terms, found.inverse, meat), "cluster", is_per_trial, n_groups)

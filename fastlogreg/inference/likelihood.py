@@ -5,14 +5,18 @@ from typing import Any
 import numpy as np
 from scipy.special import entr, gammaln
 
-from fastlogreg.inputs.outcomes import read_outcomes, weighted_outcomes
+from fastlogreg.inputs.batch import outcomes_of
+from fastlogreg.inputs.outcomes import weighted_outcomes
+from fastlogreg.out_of_core.sources import in_memory
 
 
 def saturated_loss(y: Any, sample_weight: Any, trials: Any, class_weight: Any) -> float:
     """Return the loss of a model that predicts each row's own proportion, from which deviance counts."""
     if trials is None:
         return 0.0
-    _, proportions, weights = weighted_outcomes(read_outcomes(y, sample_weight, trials), class_weight)
+    _, proportions, weights = weighted_outcomes(
+        outcomes_of(*in_memory(y, sample_weight, trials)), class_weight
+    )
     return float(np.sum(weights * (entr(proportions) + entr(1 - proportions))))
 
 

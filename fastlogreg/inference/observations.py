@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastlogreg.inference.likelihood import log_binomial_coefficients, saturated_loss
+from fastlogreg.inputs.batch import outcomes_of
 from fastlogreg.inputs.containers import is_dask
-from fastlogreg.inputs.outcomes import Outcomes, class_factors, read_outcomes, with_class_factors
+from fastlogreg.inputs.outcomes import Outcomes, class_factors, with_class_factors
 from fastlogreg.objective.interface import Loss
 from fastlogreg.objective.target import class_totals_of
-from fastlogreg.out_of_core.sources import read_source
+from fastlogreg.out_of_core.sources import in_memory, read_source
 from fastlogreg.problem import Problem, Reading
 
 # A count that was computed, as a rate times its trials is, may miss a whole number by this much.
@@ -43,23 +44,32 @@ class Observations:
     weight_type: str | None
     offset: Any
     trials: Any
+    groups: Any
 
     @cached_property
     def problem(self) -> Problem:
-        return read_source(self.X, self.y, self.reading, self.sample_weight, self.offset, self.trials)
+        return read_source(
+            self.X, self.y, self.reading, self.sample_weight, self.offset, self.trials, self.groups
+        )
+
+    @cached_property
+    def fetched(self) -> list[Any]:
+        """These are y, the sample weights and the trials, in memory."""
+        return in_memory(self.y, self.sample_weight, self.trials)
 
     @cached_property
     def outcomes(self) -> Outcomes:
         """These are the labels and weights before any class weights, in memory."""
-        return read_outcomes(self.y, self.sample_weight, self.trials)
+        return outcomes_of(*self.fetched)
 
     @cached_property
     def counts(self) -> Counts:
         """These are the rows' counts in memory, which exist only if there are trials."""
+        y, sample_weight, given_trials = self.fetched
         successes, trials, weights = np.broadcast_arrays(
-            np.asarray(self.y, np.float64).ravel(),
-            np.asarray(self.trials, np.float64),
-            np.asarray(1 if self.sample_weight is None else self.sample_weight, np.float64),
+            np.asarray(y, np.float64).ravel(),
+            np.asarray(given_trials, np.float64),
+            np.asarray(1 if sample_weight is None else sample_weight, np.float64),
         )
         is_used = (trials > 0) & (weights > 0)
         return Counts(successes[is_used], trials[is_used], weights[is_used])
@@ -98,7 +108,8 @@ class Observations:
         n_distinct = self.problem.loss.n_rows
         if self.weight_type != "frequency":
             return n_distinct
-        frequencies = np.asarray(self.sample_weight, np.float64)
+        _, sample_weight, _ = self.fetched
+        frequencies = np.asarray(sample_weight, np.float64)
         if not frequencies.ndim:
             return float(frequencies * n_distinct)
         if np.count_nonzero(frequencies) == n_distinct:
@@ -128,7 +139,10 @@ class Observations:
 
     def saturated_loss(self) -> float:
         """Return the least loss that any model could have on these rows."""
-        return saturated_loss(self.y, self.sample_weight, self.trials, self.reading.class_weight)
+        if self.trials is None:  # then nothing need be fetched
+            return 0.0
+        y, sample_weight, trials = self.fetched
+        return saturated_loss(y, sample_weight, trials, self.reading.class_weight)
 
     def loss_with_weights_to(self, power: float) -> Loss:
         """Read the rows again, with the sample weights raised to `power` and the same class weights."""

@@ -73,6 +73,12 @@ def check_batch(
     return CheckedBatch(X, outcomes, offsets, group_codes, evidence)
 
 
+def outcomes_of(y: Any, sample_weight: Any, trials: Any) -> Outcomes:
+    """Return the outcomes of rows that have already been checked, without repeating any warning."""
+    labels = np.asarray(y).ravel()
+    return check_batch(labels, labels, sample_weight, trials=trials, notify=lambda _: None).outcomes
+
+
 def check_offset_rows(offset: Any, n_rows: int) -> np.ndarray:
     """Return finite offsets, in the shape that they came in, which may not suit the number of classes."""
     shape = np.shape(offset)

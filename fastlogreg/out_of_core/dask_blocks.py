@@ -13,7 +13,7 @@ import scipy.sparse as sp
 
 from fastlogreg.inputs.alignment import has_index, joined_index, misalignment
 from fastlogreg.inputs.arrays import check_length, check_shape, count_rows
-from fastlogreg.inputs.containers import as_array
+from fastlogreg.inputs.containers import as_array, is_dask
 from fastlogreg.inputs.labels import as_labels
 from fastlogreg.messages import warn
 from fastlogreg.out_of_core.coded_batch import RawBatch
@@ -178,6 +178,15 @@ def read_dask(X: Any, y: Any, reading: Reading, sample_weight: Any, offset: Any,
         RawBatch, X, persist=True, y=y, sample_weight=sample_weight, offset=offset, trials=trials
     )
     return read_parts(parts, reading)
+
+
+def fetch_together(arguments: Sequence[Any]) -> list[Any]:
+    """Compute the Dask collections among the arguments in one graph, so that they share any shuffle."""
+    lazy = {
+        i: blocks_of(values).blocks for i, values in enumerate(arguments) if is_dask(values) and values.ndim
+    }
+    (computed,) = dask.compute(lazy)
+    return [np.concatenate(computed[i]) if i in lazy else values for i, values in enumerate(arguments)]
 
 
 def score_block(count_correct: Callable[..., np.ndarray], *arguments: Any) -> tuple[np.ndarray, list[str]]:
