@@ -6,6 +6,7 @@ model file, a pickle, and its predictions. A stream's predictions are also recor
 
 import pickle
 import sys
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,12 @@ def rows(form):
         return numbers * [1, 10, 100, 1] + [0, 5, 0, 2000], y
     if form == "sparse":
         return sp.hstack([numbers, sp.eye_array(600, format="csr")[levels]], format="csr"), y
+    if form == "levels":  # decimals that a float cannot hold, and bins that sort in another way as text
+        prices = np.array([Decimal("0.1"), Decimal("0.12345678901234567891"), Decimal(2**53 + 1)])
+        bands = pd.cut(levels, [-1, 30, 90, 140, 600])
+        return pd.DataFrame({2020: prices[levels % 3], 2019: bands, 0: numbers[:, 0]}).astype(
+            {2020: "category"}
+        ), y
     income = np.where(levels % 7 == 0, np.nan, numbers[:, 1])
     job = np.array(["clerk", "nurse", "pilot"], object)[levels % 3]
     frame = pd.DataFrame({"age": 40 + 10 * numbers[:, 0], "income": income, "job": job})
@@ -44,6 +51,7 @@ def flagging():
 KINDS = {
     "array": ("array", lambda: LogisticRegression(C=0.5)),
     "frame": ("frame", lambda: LogisticRegression(penalty=None, encoder=flagging())),
+    "levels": ("levels", lambda: LogisticRegression(penalty=None)),
     "sparse": ("sparse", lambda: LogisticRegression(l1_ratio=1)),
     "cross-validated": ("frame", lambda: LogisticRegressionCV(Cs=3, cv=3, encoder=flagging())),
     "narrow-stream": ("frame", lambda: LogisticRegression(standardize=True, encoder=flagging())),

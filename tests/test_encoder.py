@@ -191,9 +191,10 @@ def test_reference_and_rare_levels():
         encoder.learn_transform(frame, weights, drop_reference=True)
         return encoder.get_feature_names_out().tolist()
 
-    assert names(Encoder()) == ["c=a", "c=c", "c=d"]
-    assert names(Encoder(), [2, 2, 1, 1, 1, 1, 0]) == ["c=b", "c=c"]
-    assert names(Encoder(min_frequency=2)) == names(Encoder(min_frequency=0.2)) == ["c=a", "c=<rare>"]
+    assert names(Encoder()) == ["c=b", "c=c", "c=d"]
+    assert names(Encoder(), [0, 0, 1, 1, 1, 9, 0]) == ["c=c"]
+    assert names(Encoder(min_frequency=2)) == names(Encoder(min_frequency=0.2)) == ["c=b", "c=<rare>"]
+    assert names(Encoder(min_frequency=3)) == ["c=<rare>"]
     assert names(Encoder(min_frequency=9)) == []
     assert_array_equal(Encoder(min_frequency=2).fit_transform(frame)[:, 2], [0, 0, 0, 0, 0, 1, 1])
 
@@ -266,7 +267,8 @@ def test_float_block_is_neither_copied_nor_changed(dtype):
     assert np.shares_memory(Encoder().fit_transform(frame), array)
     encoder = Encoder(missing="indicator").fit(frame)
     array[0, 0] = np.nan
-    assert encoder.transform(frame)[0, 0] == 1 and np.isnan(array[0, 0])
+    with pytest.warns(UserWarning, match="Column 'a' has 1"):
+        assert encoder.transform(frame)[0, 0] == 1 and np.isnan(array[0, 0])
 
 
 def test_sparse_pandas_columns():
@@ -287,6 +289,8 @@ def test_columns_without_names_are_positional():
     with pytest.warns(UserWarning, match="fitted without feature names"):
         assert_array_equal(encoder.transform(frame.rename(columns=str)), matrix)
     with pytest.raises(ValueError, match="X has 2 features"):
+        encoder.transform(frame[[5, 3]].to_numpy())
+    with pytest.raises(ValueError, match=r"lacks the training column\(s\) 0"):
         encoder.transform(frame[[5, 3]])
 
 

@@ -54,11 +54,11 @@ def test_agrees_with_a_one_hot_pipeline(convert, n_towns, n_classes):
         assert_allclose(model.predict_proba(table), expected[: len(table)], atol=1e-6)
 
 
-def test_unpenalised_fit_drops_the_most_frequent_level():
+def test_unpenalised_fit_drops_the_first_level():
     X, y = staff()
     model = LogisticRegression(None).fit(X, y)
-    expected = smf.logit("y ~ C(job, Treatment('nurse')) + town + age", X.assign(y=y)).fit(disp=0).params
-    assert model.coef_names_.tolist() == ["job=clerk", "job=pilot", "town", "age"]
+    expected = smf.logit("y ~ job + town + age", X.assign(y=y)).fit(disp=0).params
+    assert model.coef_names_.tolist() == ["job=nurse", "job=pilot", "town", "age"]
     assert_allclose([*model.intercept_, *model.coef_[0]], expected, rtol=1e-6)
 
 
@@ -98,7 +98,8 @@ def test_an_encoder_also_reads_arrays():
     plain = LogisticRegression(encoder=Encoder(categorical=[0])).fit(X.to_numpy(), y)
     assert_allclose(plain.predict_proba(X.to_numpy()), named.predict_proba(X))
     filled = LogisticRegression(encoder=Encoder(missing="indicator")).fit(X.to_numpy(), y)
-    assert_allclose(filled.predict_proba([[1, np.nan]]), filled.predict_proba([[1, X.age.mean()]]))
+    with pytest.warns(UserWarning, match="Column 1 has 1"):
+        assert_allclose(filled.predict_proba([[1, np.nan]]), filled.predict_proba([[1, X.age.mean()]]))
 
 
 def test_numeric_frames_equal_arrays():

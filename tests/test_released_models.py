@@ -19,7 +19,7 @@ STREAMS = [kind for kind in KINDS if kind.endswith("stream")]
 
 
 def expected(name):
-    with np.load(FOLDER / "expected.npz") as arrays:
+    with np.load(FOLDER / ("expected-levels.npz" if name == "levels" else "expected.npz")) as arrays:
         return arrays[name]
 
 

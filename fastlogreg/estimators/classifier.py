@@ -14,6 +14,8 @@ from fastlogreg.design.prediction import predict_rows
 from fastlogreg.design.sparse_coef import with_dense_coef
 from fastlogreg.estimators.export import as_sklearn
 from fastlogreg.estimators.settings import Settings, coefficient_names
+from fastlogreg.frames.matching import warn_of_names
+from fastlogreg.frames.tables import read
 from fastlogreg.inputs.alignment import misalignment
 from fastlogreg.inputs.arrays import check_matrix, check_offsets
 from fastlogreg.inputs.batch import check_batch
@@ -184,13 +186,12 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
                 "features as input."
             )
 
-    def _warn_if_names_are_lost(self, encoder: Any) -> None:
-        """For an X that does not go through the encoder."""
+    def _warn_if_names_are_lost(self, X: Any, encoder: Any) -> None:
+        """Warn if only one of the training rows and X, which bypasses the encoder, has column names."""
         if encoder and hasattr(encoder, "feature_names_in_"):
-            warn(
-                f"X does not have valid feature names, but {type(self).__name__} was fitted with feature "
-                "names. Its columns are taken in order."
-            )
+            warn_of_names(type(self).__name__, was_named=True)
+        elif type(X) is not np.ndarray and is_frame(X) and read(X).is_named:
+            warn_of_names(type(self).__name__, was_named=False)
 
     def _predict(self, X: Any, offset: Any, kind: int) -> np.ndarray:
         coef, intercept = self._stored_coefficients()
@@ -205,9 +206,10 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
             dense = coef if type(coef) is np.ndarray else coef.toarray()
             X, coef = encoder.transform_for_scoring(X, dense, self.n_jobs)
         else:
+            given = X
             X = check_matrix(X, keep_coo=True)
             self._check_width(X.shape[1], coef.shape[1])
-            self._warn_if_names_are_lost(encoder)
+            self._warn_if_names_are_lost(given, encoder)
             if type(coef) is not np.ndarray:
                 X, coef = with_dense_coef(X, coef, self.n_jobs)
         offsets = check_offsets(offset, X.shape[0], len(intercept))
@@ -250,4 +252,6 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
+        encoder = getattr(self, "encoder", None)
+        tags.input_tags.allow_nan = getattr(encoder, "missing", None) == "indicator"
         return tags

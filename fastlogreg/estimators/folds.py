@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from fastlogreg.estimators.settings import Settings, coefficient_names, is_whole, per_coefficient, require
+from fastlogreg.estimators.settings import Settings, is_whole, per_coefficient, require
 from fastlogreg.frames.encoder import Encoder
 from fastlogreg.inputs.arrays import check_length, check_matrix
 from fastlogreg.inputs.outcomes import Outcomes
@@ -101,8 +101,8 @@ def training_fold(
     )
     loss.meter = whole.loss.meter
 
-    position = {name: j for j, name in enumerate(coefficient_names(learned, whole.loss.n_features))}
-    found = np.array([position.get(name, -1) for name in coefficient_names(encoder, loss.n_features)])
+    position = {key: j for j, key in enumerate(learned.output_keys())}
+    found = np.array([position.get(key, -1) for key in encoder.output_keys()])
     # A column that only the fold has, for its rare levels, is treated like the first of its kin.
     like = np.where(found < 0, np.searchsorted(learned.source_, encoder.source_), found)
     if settings.penalty_factor is not None:

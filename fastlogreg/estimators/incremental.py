@@ -89,7 +89,7 @@ class OnlineClassifier(LinearClassifier):
         elif encoder and (is_frame(X) or not encoder.passes_through):
             X = encoder.encode(X)
         else:
-            self._warn_if_names_are_lost(encoder)
+            self._warn_if_names_are_lost(X, encoder)
         X = check_matrix(X)
         check_size(X.shape, len(classes))
 

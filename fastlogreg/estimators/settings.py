@@ -140,14 +140,11 @@ class Settings:
         bounds = self.bounds
         if bounds is None:
             return -np.inf, np.inf
-        pairs = bounds.values() if isinstance(bounds, Mapping) else [bounds]
+        by_column = hasattr(bounds, "items")  # a dict or a pandas Series
+        pairs = [pair for _, pair in bounds.items()] if by_column else [bounds]
         paired = all(isinstance(pair, tuple | list | np.ndarray) and len(pair) == 2 for pair in pairs)
         require(paired, "bounds", bounds, "a pair (lower, upper), or a dict of such pairs by column name")
-        sides = (
-            [{name: pair[i] for name, pair in bounds.items()} for i in (0, 1)]
-            if isinstance(bounds, Mapping)
-            else bounds
-        )
+        sides = [{name: pair[i] for name, pair in bounds.items()} for i in (0, 1)] if by_column else bounds
         lower = per_coefficient(sides[0], problem, "bounds", -np.inf)
         upper = per_coefficient(sides[1], problem, "bounds", np.inf)
         if (empty := ~(lower <= upper) | (lower == np.inf) | (upper == -np.inf)).any():
@@ -160,26 +157,26 @@ class Settings:
 
 
 def coefficient_names(encoder: Encoder | None, n_features: int) -> np.ndarray:
-    if encoder and hasattr(encoder, "feature_names_in_"):
+    """Return the name of each coefficient. Columns without names are called x0, x1 and so on."""
+    if encoder:
         return encoder.get_feature_names_out()
-    names = [f"x{j}" for j in range(encoder.n_features_in_ if encoder else n_features)]
-    return encoder.get_feature_names_out(names) if encoder else np.array(names, dtype=object)
+    return np.array([f"x{j}" for j in range(n_features)], dtype=object)
 
 
 def per_coefficient(values: Any, problem: Problem, name: str, default: float) -> np.ndarray:
-    """From one number; one for each column or coefficient; or a dict by name or position."""
+    """Return a value for each coefficient, from one number, a sequence, or a dict by name or position."""
     size, encoder = problem.loss.n_features, problem.encoder
     source = encoder.source_ if encoder else np.arange(size)
     n_columns = encoder.n_features_in_ if encoder else size
     if hasattr(values, "items"):  # a pandas Series too, so that its labels count and not its order
         spread = np.full(size, default)
-        columns = {column: j for j, column in enumerate(getattr(encoder, "feature_names_in_", ()))}
+        columns = encoder.positions_by_key(values.keys()) if encoder else {j: j for j in range(size)}
         coefficients = {column: j for j, column in enumerate(coefficient_names(encoder, size))}
         where: slice | int
         # A level's own entry comes last, to override its column's.
         for key, value in sorted(values.items(), key=lambda item: item[0] in coefficients):
-            if key in columns or (is_whole(key) and 0 <= key < n_columns):
-                where = slice(*np.searchsorted(source, np.array([0, 1]) + columns.get(key, key)))
+            if key in columns:
+                where = slice(*np.searchsorted(source, np.array([0, 1]) + columns[key]))
             elif key in coefficients:
                 where = coefficients[key]
             else:

@@ -3,18 +3,18 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from decimal import Decimal
+from dataclasses import dataclass, field, replace
+from decimal import Context, Decimal
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
-from fastlogreg.frames.tables import Factors, Kind, Table
-from fastlogreg.messages import listing
+from fastlogreg.frames.base_table import ArrayTable, Factors, Kind, Table
+from fastlogreg.messages import RowError, listing
 
-Name = str | int  # a column's name, or its position in a table without names
-Level = str | int | float | bool | None
+Name = str | int  # a column's name or integer label, or its position in a table that has neither
+Level = str | int | float | Decimal | bool | None
 
 
 def as_level(value: Any) -> Level:
@@ -28,8 +28,19 @@ def as_level(value: Any) -> Level:
     if isinstance(value, Real | Decimal) and not math.isinf(number := float(value)):
         if math.isnan(number):
             return None
+        if isinstance(value, Decimal):
+            return _decimal_level(value, number)
         return int(number) if number.is_integer() else number
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def _decimal_level(value: Decimal, nearest_float: float) -> Level:
+    """Return a decimal as the integer or float that has the same digits, or else without trailing zeros."""
+    if value == int(value):
+        return int(value)
+    if value == Decimal(repr(nearest_float)):
+        return nearest_float
+    return value.normalize(Context(prec=len(value.as_tuple().digits)))
 
 
 def check_distinct(names: Sequence[Any]) -> None:
@@ -40,7 +51,7 @@ def check_distinct(names: Sequence[Any]) -> None:
 
 
 def names_of(table: Table) -> list[Name]:
-    """Return the table's column names if they are strings, and otherwise the columns' positions."""
+    """Return the table's column labels if they are strings or distinct integers, and otherwise positions."""
     if not table.names:
         raise ValueError(
             f"X has no columns: 0 feature(s) (shape=({table.n_rows}, 0)) while a minimum of 1 is required."
@@ -54,7 +65,13 @@ def names_of(table: Table) -> list[Name]:
             f"X mixes string column names with {listing(others)}. "
             "Make them all strings, with `X.columns = X.columns.astype(str)`."
         )
-    return list(range(len(table.names)))
+    integers: list[Name] = [label for label in map(as_level, table.names) if isinstance(label, int)]
+    return integers if len(set(integers)) == len(table.names) else list(range(len(table.names)))
+
+
+def labels_of(table: Table) -> list[str]:
+    """Return the reprs of a data frame's column labels, if those are not strings."""
+    return [] if isinstance(table, ArrayTable) or table.is_named else list(map(repr, table.names))
 
 
 @dataclass(frozen=True)
@@ -65,10 +82,23 @@ class Columns:
     numbers: np.ndarray  # rows × numeric columns, with NaN for missing values
     with_missing: list[int]  # the columns of `numbers` that have missing values
     factors: dict[Name, Factors]  # the categorical columns
-    text: set[Name]  # the categorical columns that are stored as plain strings
+    text: set[Name]  # the categorical columns that are stored as plain strings or objects
+    # Only a fit needs these two.
+    orders: dict[Name, list[Level]] = field(default_factory=dict)  # the declared order of a column's levels
+    labels: Sequence[str] = ()  # from `labels_of`
 
 
-def read_columns(table: Table, positions: dict[Name, int], categorical: set[Name]) -> Columns:
+def read_training_columns(table: Table, names: list[Name], categorical: set[Name]) -> Columns:
+    """Read all the table's columns, with what only a fit needs to know about them."""
+    positions = {name: j for j, name in enumerate(names)}
+    columns = read_columns(table, positions, categorical)
+    orders = {name: list(map(as_level, table.declared_order(positions[name]))) for name in columns.factors}
+    return replace(columns, orders=orders, labels=labels_of(table))
+
+
+def read_columns(
+    table: Table, positions: dict[Name, int], categorical: set[Name], rounds_decimals: bool = False
+) -> Columns:
     """Read the columns at these positions. Text, categories and those in `categorical` become factors."""
     numeric = []
     factors = {}
@@ -82,6 +112,8 @@ def read_columns(table: Table, positions: dict[Name, int], categorical: set[Name
             numeric.append(name)
             continue
         codes, values = table.factorize(position)
+        if rounds_decimals:
+            values = [float(value) if isinstance(value, Decimal) else value for value in values]
         factors[name] = codes, [as_level(value) for value in values]
         if kind is Kind.TEXT:
             text.add(name)
@@ -117,7 +149,7 @@ def _find_missing(numbers: np.ndarray, names: list[Name]) -> list[int]:
     with_missing = []
     for j in np.flatnonzero(~np.isfinite(np.einsum("ij->j", numbers))).tolist():
         if (infinite := np.isinf(numbers[:, j])).any():
-            raise ValueError(f"Column {names[j]!r} contains infinity, first at row {infinite.argmax()}.")
+            raise RowError(f"Column {names[j]!r} contains infinity, first at row ", infinite.argmax())
         if np.isnan(numbers[:, j]).any():
             with_missing.append(j)
     return with_missing

@@ -1,6 +1,7 @@
 """The Encoder: how a data frame's columns become a model's features."""
 
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from numbers import Real
@@ -11,12 +12,15 @@ import scipy.sparse as sp
 
 from fastlogreg.compat import BaseEstimator, NotFittedError, TransformerMixin
 from fastlogreg.design.dense import DenseMatrix
-from fastlogreg.frames.columns import Columns, Name, as_level, check_distinct, names_of, read_columns
+from fastlogreg.frames.base_table import Kind, Table
+from fastlogreg.frames.columns import Columns, Name, as_level, names_of, read_columns, read_training_columns
 from fastlogreg.frames.features import Categorical, Numeric, learn_categorical
 from fastlogreg.frames.layout import CodedColumns, Layout, Unseen, missing_value_error
+from fastlogreg.frames.level_checks import warn_of_suspect_levels
+from fastlogreg.frames.matching import columns_named, positions_by_key, training_positions
+from fastlogreg.frames.output_names import OutputKey, output_names
 from fastlogreg.frames.statistics import ColumnStatistics, LevelCounts, compute_statistics
-from fastlogreg.frames.tables import CHUNK_CELLS, ArrayTable, Kind, Table, read
-from fastlogreg.inputs.containers import is_frame
+from fastlogreg.frames.tables import CHUNK_CELLS, read
 from fastlogreg.messages import listing, warn
 
 # Up to this many rows and numbers, a Python loop beats the fixed cost of reading whole columns.
@@ -28,8 +32,9 @@ _CHOICES = {"missing": ("error", "indicator"), "unknown": ("warn", "error", "ign
 class Encoder(TransformerMixin, BaseEstimator):
     """Turn a pandas, Polars or Arrow table into a numeric matrix.
 
-    Numbers pass through. Strings and categoricals become one 0/1 column per level, in place and in sorted
-    order; a missing category is a level of its own. Later tables are matched by column name and level value.
+    Numbers pass through. Strings and categoricals become one 0/1 column per level, in place, and in their
+    declared order or else sorted; a missing category is a level of its own. Later tables are matched by
+    column name and level value.
 
     Parameters
     ----------
@@ -42,14 +47,15 @@ class Encoder(TransformerMixin, BaseEstimator):
         rows had missing values in that column.
     unknown : {"warn", "error", "ignore"}, default="warn"
         What to say about a level not seen in training. It counts as the frequency-weighted average level.
+        The same goes for a missing number that is filled in, if its column had none in training.
     reference : dict, optional
         Maps a column to the level that gets no output column. In an unpenalised fit the other columns drop
-        their most frequent level.
+        their first level.
 
     Attributes
     ----------
     feature_names_in_ : ndarray of str
-        The input columns, if their names are strings. Otherwise columns are known by position.
+        The input columns, if their names are strings.
     n_features_in_ : int
     is_level_ : ndarray of bool
         Which output columns are 0/1 flags made by the encoder.
@@ -75,12 +81,11 @@ class Encoder(TransformerMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Learn the columns and levels of X, leaving out rows of zero weight. `y` is ignored."""
-        self._labels = ()
         return self.fit_statistics(self.column_statistics(X, sample_weight))
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray | sp.csr_array:
         """Fit and transform, reading each column once."""
-        return self.learn_transform(X, sample_weight)
+        return self._for_output(self.learn_transform(X, sample_weight))
 
     def transform(self, X: Any) -> np.ndarray | sp.csr_array:
         """Encode X: a dense array if there are few levels, otherwise CSR.
@@ -88,36 +93,41 @@ class Encoder(TransformerMixin, BaseEstimator):
         In a column of more than 128 levels an unseen level is left as zeros, because its average would fill
         the row. A model's own predictions have no such limit.
         """
-        return self.encode(X)
+        return self._for_output(self.encode(X))
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """Return the names of the output columns: "age", "job=nurse", "job=<rare>", "age=<missing>"."""
         layout = self._fitted_layout()
-        names = layout.names if input_features is None else list(input_features)
-        if len(names) != len(layout.names):
-            raise ValueError(f"input_features should have length equal to {len(layout.names)}.")
-        if names != layout.names and hasattr(self, "feature_names_in_"):
-            raise ValueError("input_features is not equal to feature_names_in_.")
-        pairs = zip(layout.features, names, strict=True)
-        return np.array([out for feature, name in pairs for out in feature.output_names(name)], dtype=object)
+        if input_features is not None:
+            input_features = list(input_features)
+            if len(input_features) != len(layout.names):
+                raise ValueError(f"input_features should have length equal to {len(layout.names)}.")
+            if input_features != layout.names and hasattr(self, "feature_names_in_"):
+                raise ValueError("input_features is not equal to feature_names_in_.")
+        return np.array(self._names(input_features or layout.names)[: layout.width], dtype=object)
 
     def reference_names(self) -> dict[str, np.ndarray]:
         """Return the name of each reference level, with the output positions of its column's other levels."""
-        return {
-            feature.reference_name(): np.arange(start, start + feature.width)
-            for feature, start in self._fitted_layout().categorical
-            if feature.reference
-        }
+        layout = self._fitted_layout()
+        positions = [np.arange(start, start + f.width) for f, start in layout.categorical if f.reference]
+        return dict(zip(self._names(layout.names)[layout.width :], positions, strict=True))
+
+    def output_keys(self) -> list[OutputKey]:
+        """Return what each output column stands for. Unlike its name, this never depends on the others."""
+        return [key for feature in self._fitted_layout().features for key in feature.output_keys()]
+
+    def positions_by_key(self, keys: Iterable[Any]) -> dict[Any, int]:
+        """Return the position of the input column that each valid key of a parameter stands for."""
+        return positions_by_key(self._fitted_layout().names, keys)
 
     def learn_transform(
         self, frame: Any, weights: Any = None, drop_reference: bool = False
     ) -> np.ndarray | sp.csr_array:
         """Fit to one table and return its matrix, which scikit-learn's `set_output` does not wrap."""
-        self._labels = ()
         columns, statistics = self._read_with_statistics(frame, weights)
         layout = self._make_layout(statistics, drop_reference, columns)
         matrix = layout.matrix(layout.code(columns))
-        self._set_layout(layout)
+        self._set_layout(layout, statistics.labels)
         return matrix
 
     def column_statistics(self, frame: Any, weights: Any = None) -> ColumnStatistics:
@@ -126,7 +136,7 @@ class Encoder(TransformerMixin, BaseEstimator):
 
     def fit_statistics(self, statistics: ColumnStatistics, drop_reference: bool = False) -> Self:
         """Fit from the column statistics of one table, or from their sum over several."""
-        return self._set_layout(self._make_layout(statistics, drop_reference))
+        return self._set_layout(self._make_layout(statistics, drop_reference), statistics.labels)
 
     def encode(self, frame: Any) -> np.ndarray | sp.csr_array:
         """Transform a table into a matrix, which scikit-learn's `set_output` does not wrap."""
@@ -164,29 +174,32 @@ class Encoder(TransformerMixin, BaseEstimator):
         return self.missing != "indicator" and not self._fitted_layout().categorical
 
     def to_state(self) -> dict[str, Any]:
-        """Return the parameters and whatever has been learned, as plain values that JSON can hold."""
+        """Return the parameters and whatever has been learned, as decimals and values that JSON can hold."""
         self._check_parameters()
         params = {
-            "categorical": self.categorical
-            if isinstance(self.categorical, str)
-            else self._declared_categorical(),
+            "categorical": self.categorical if isinstance(self.categorical, str) else self._listed_keys(),
             "min_frequency": as_level(self.min_frequency),
             "missing": self.missing,
             "unknown": self.unknown,
             "reference": self.reference and [list(map(as_level, pair)) for pair in self.reference.items()],
         }
-        features = self._layout.features if hasattr(self, "_layout") else []
-        columns = [{field.name: getattr(f, field.name) for field in fields(f)} for f in features]
-        return {"params": params, "columns": columns, "labels": list(self._labels)}
+        layout = getattr(self, "_layout", Layout([]))
+        return {
+            "params": params,
+            "columns": [{field.name: getattr(f, field.name) for field in fields(f)} for f in layout.features],
+            "labels": list(self._labels),
+            "rounds_decimals": layout.rounds_decimals,
+        }
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
         """Rebuild the encoder that `to_state` described."""
         params = state["params"]
         encoder = cls(**params | {"reference": params["reference"] and dict(params["reference"])})
-        encoder._labels = state.get("labels", ())
         features = [Categorical(**c) if "levels" in c else Numeric(**c) for c in state["columns"]]
-        return encoder._set_layout(Layout(features)) if features else encoder
+        if features:
+            encoder._set_layout(Layout(features, state["rounds_decimals"]), state["labels"])
+        return encoder
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -207,9 +220,33 @@ class Encoder(TransformerMixin, BaseEstimator):
         if not valid:
             raise ValueError(f'categorical must be "auto" or a list of columns, got {listed!r}.')
 
-    def _declared_categorical(self) -> list[Any]:
+    def _listed_keys(self) -> list[Any]:
+        """Return the entries of the `categorical` parameter."""
+        return [] if isinstance(self.categorical, str) else [as_level(key) for key in self.categorical]
+
+    def _listed_columns(self, names: list[Name]) -> set[Name]:
         """Return the columns that the `categorical` parameter names."""
-        return [] if isinstance(self.categorical, str) else [as_level(name) for name in self.categorical]
+        return set(columns_named("categorical", self._listed_keys(), names))
+
+    def _references(self, names: list[Name]) -> dict[Name, Any]:
+        """Return the `reference` parameter by the names of its columns."""
+        given = self.reference or {}
+        return dict(zip(columns_named("reference", list(given), names), given.values(), strict=True))
+
+    def _names(self, input_names: Sequence[Any]) -> list[str]:
+        """Return the names of the output columns, followed by those of the reference levels."""
+        layout = self._layout
+        prefixes = [name if isinstance(name, str) else f"x{j}" for j, name in enumerate(input_names)]
+        references = [feature.reference_key() for feature, _ in layout.categorical if feature.reference]
+        return output_names(self.output_keys() + references, dict(zip(layout.names, prefixes, strict=True)))
+
+    def _for_output(self, matrix: Any) -> np.ndarray | sp.csr_array:
+        """Return the matrix, made dense if scikit-learn's `set_output` is to turn it into a data frame."""
+        if not (sp.issparse(matrix) and (sklearn := sys.modules.get("sklearn"))):
+            return matrix
+        own = getattr(self, "_sklearn_output_config", {})
+        container = own.get("transform", sklearn.get_config()["transform_output"])
+        return matrix if container == "default" else matrix.toarray()
 
     def _read_with_statistics(self, frame: Any, weights: Any) -> tuple[Columns, ColumnStatistics]:
         columns, names = self.read_for_fit(frame)
@@ -220,12 +257,7 @@ class Encoder(TransformerMixin, BaseEstimator):
         self._check_parameters()
         table = read(frame)
         names = names_of(table)
-        if not table.is_named and is_frame(frame):
-            self._labels = list(map(repr, table.names))
-        positions = {name: j for j, name in enumerate(names)}
-        if absent := [name for name in self._declared_categorical() if name not in positions]:
-            raise ValueError(f"categorical names {listing(absent)}, but X has the columns {listing(names)}.")
-        return read_columns(table, positions, set(self._declared_categorical())), names
+        return read_training_columns(table, names, self._listed_columns(names)), names
 
     def read_for_transform(self, frame: Any) -> tuple[Columns, list[Name]]:
         """Return a table's training columns and their names, in the training order."""
@@ -244,24 +276,17 @@ class Encoder(TransformerMixin, BaseEstimator):
         """
         if not statistics.n_rows:
             raise ValueError("X has no rows, or every row's weight is zero.")
-        references = dict(self.reference or {})
-        if not_categorical := [
-            name for name in references if not isinstance(statistics.columns.get(name), LevelCounts)
-        ]:
-            raise ValueError(
-                f"reference names {listing(not_categorical)}, which X lacks or does not hold as categories."
-            )
+        listed = self._listed_columns(list(statistics.columns))
+        references = self._references(list(statistics.columns))
+        if numeric := [name for name in references if not isinstance(statistics.columns[name], LevelCounts)]:
+            raise ValueError(f"reference names {listing(numeric)}, which X does not hold as categories.")
         min_rows = self.min_frequency * statistics.n_rows if self.min_frequency < 1 else self.min_frequency
-        declared = set(self._declared_categorical())
         features: list[Numeric | Categorical] = []
         for name, column in statistics.columns.items():
             if isinstance(column, LevelCounts):
                 features.append(learn_categorical(name, column, min_rows, references, drop_reference))
-                if name not in declared and (reason := column.why_not_categorical()):
-                    warn(
-                        f"Column {name!r} holds {reason}, and each becomes a level. Convert or drop it, "
-                        f"or confirm this with `Encoder(categorical=[{name!r}])`."
-                    )
+                if name not in listed:
+                    warn_of_suspect_levels(name, column)
             elif self.missing == "indicator":
                 mean = column.weighted_sum / column.weight if column.weight else 0.0
                 features.append(Numeric(name, fill=mean, flagged=column.n_missing > 0))
@@ -271,9 +296,10 @@ class Encoder(TransformerMixin, BaseEstimator):
                 features.append(Numeric(name))
         return Layout(features)
 
-    def _set_layout(self, layout: Layout) -> Self:
-        """Keep the layout, and set the fitted attributes from it."""
+    def _set_layout(self, layout: Layout, labels: Sequence[str]) -> Self:
+        """Keep the layout and the training labels, and set the fitted attributes from them."""
         self._layout = layout
+        self._labels = labels
         self.n_features_in_ = len(layout.names)
         if isinstance(layout.names[0], str):
             self.feature_names_in_ = np.array(layout.names, dtype=object)
@@ -293,45 +319,14 @@ class Encoder(TransformerMixin, BaseEstimator):
         """Return the table, and the position in it of each training column."""
         names = self._fitted_layout().names
         table = read(frame)
-        in_order = list(range(len(names)))
-        if positions_by_label := self._match_by_label(table):
-            return table, positions_by_label
-        if table.names == names:
-            return table, in_order
-        by_name = isinstance(names[0], str)
-        if by_name and any(isinstance(name, str) for name in table.names):
-            positions = {name: j for j, name in enumerate(table.names)}
-            if len(positions) < len(table.names):
-                check_distinct(table.names)
-            if absent := [name for name in names if name not in positions]:
-                raise ValueError(f"X lacks the training column(s) {listing(absent)}.")
-            return table, [positions[name] for name in names]
-        if len(table.names) != len(names):
-            raise ValueError(
-                f"X has {len(table.names)} features, but Encoder is expecting {len(names)} features as input."
-            )
-        if by_name or table.is_named:
-            has = "does not have valid" if by_name else "has"
-            had = "with" if by_name else "without"
-            warn(
-                f"X {has} feature names, but Encoder was fitted {had} feature names. "
-                "Its columns are taken in order."
-            )
-        return table, in_order
-
-    def _match_by_label(self, table: Table) -> list[int] | None:
-        """Return the training columns' positions by non-string labels, such as years, if those all match."""
-        if not self._labels or isinstance(table, ArrayTable):
-            return None
-        positions = {repr(label): j for j, label in enumerate(table.names)}
-        same = len(positions) == len(table.names) and sorted(positions) == sorted(self._labels)
-        return [positions[label] for label in self._labels] if same else None
+        return table, training_positions(table, names, self._labels)
 
     def _columns(self, table: Table, positions: list[int]) -> Columns:
         """Read the training columns from these positions of the table."""
         layout = self._layout
         categorical = {feature.name for feature, _ in layout.categorical}
-        return read_columns(table, dict(zip(layout.names, positions, strict=True)), categorical)
+        by_name = dict(zip(layout.names, positions, strict=True))
+        return read_columns(table, by_name, categorical, layout.rounds_decimals)
 
     def _code(self, table: Table, positions: list[int]) -> CodedColumns:
         """Read and code the training columns, and report any unseen levels."""
@@ -340,13 +335,9 @@ class Encoder(TransformerMixin, BaseEstimator):
         return coded
 
     def _report_unseen(self, unseen: Unseen) -> None:
-        """Warn about unseen levels, raise ValueError or do nothing, as `unknown` says."""
+        """Warn about unseen levels and missing numbers, raise ValueError or do nothing, as `unknown` says."""
         if not unseen or self.unknown == "ignore":
             return
-        found = "; ".join(
-            f"{name!r} has {len(levels):,} in {rows:,} row(s): {listing(levels)}"
-            for name, (rows, levels) in unseen.items()
-        )
         if self.unknown == "error":
-            raise ValueError(f"X has levels not seen in training. {found}.")
-        warn(f"Levels not seen in training count as the average level. {found}.")
+            raise ValueError(self._layout.describe_unseen(unseen, is_error=True))
+        warn(self._layout.describe_unseen(unseen, is_error=False))

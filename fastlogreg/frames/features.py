@@ -3,12 +3,15 @@
 The fields of these classes are keys in model files and pickles, so their names are part of the format.
 """
 
+import re
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
 
 import numpy as np
 
 from fastlogreg.frames.columns import Level, Name, as_level
+from fastlogreg.frames.output_names import OutputKey, Role
 from fastlogreg.frames.statistics import LevelCounts
 from fastlogreg.messages import listing
 
@@ -16,9 +19,8 @@ from fastlogreg.messages import listing
 REFERENCE = -1
 UNSEEN = -2
 
-
-def _prefix(name: Name) -> str:
-    return name if isinstance(name, str) else f"x{name}"
+_EDGE = r"([-+]?(?:inf|\d+\.?\d*(?:e[-+]?\d+)?))"
+_BIN = re.compile(rf"[(\[]{_EDGE}, ?{_EDGE}[)\]]")  # as pandas, Polars and R write one
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,9 @@ class Numeric:
     def width(self) -> int:
         return 2 if self.flagged else 1
 
-    def output_names(self, name: Name) -> list[str]:
-        return [_prefix(name), f"{_prefix(name)}=<missing>"][: self.width]
+    def output_keys(self) -> list[OutputKey]:
+        value = self.name, Role.VALUE
+        return [value, (self.name, None)] if self.flagged else [value]
 
 
 @dataclass(frozen=True)
@@ -62,30 +65,38 @@ class Categorical:
         """This is the weighted mean of the encoded training rows, which stands in for an unseen level."""
         return np.array(self.shares)
 
-    def output_names(self, name: Name) -> list[str]:
-        labels = ["<missing>" if level is None else level for level in self.levels]
-        if self.rare:
-            labels.append("<rare>")
-        return [f"{_prefix(name)}={label}" for label in labels]
+    def output_keys(self) -> list[OutputKey]:
+        keys: list[OutputKey] = [(self.name, level) for level in self.levels]
+        return [*keys, (self.name, Role.RARE)] if self.rare else keys
 
-    def reference_name(self) -> str:
-        label = self.reference[0] if len(self.reference) == 1 else "<rare>"
-        return f"{_prefix(self.name)}={'<missing>' if label is None else label}"
+    def reference_key(self) -> OutputKey:
+        return self.name, self.reference[0] if len(self.reference) == 1 else Role.RARE
 
 
-def _sort_levels(levels: list[Level]) -> list[Level]:
-    """Return the levels in order: numbers, then strings, then the missing level."""
-    numbers = sorted(level for level in levels if isinstance(level, int | float))
-    strings = sorted(level for level in levels if isinstance(level, str))
-    missing = [None] if None in levels else []
-    return [*numbers, *strings, *missing]
+def _order_levels(counts: LevelCounts) -> list[Level]:
+    """Return the levels in their declared order, or else sorted. The missing level is last."""
+    missing = [None] if None in counts.rows else []
+    if counts.order:
+        declared = [level for level in dict.fromkeys(counts.order) if level is not None]
+        return [level for level in declared if level in counts.rows] + missing
+    numbers = [level for level in counts.rows if not (level is None or isinstance(level, str))]
+    numbers.sort(key=_as_written)
+    strings = sorted(level for level in counts.rows if isinstance(level, str))
+    edges = {text: (float(m[1]), float(m[2])) for text in strings if (m := _BIN.fullmatch(text))}
+    bins = sorted(edges, key=edges.__getitem__)
+    return [*numbers, *bins, *(text for text in strings if text not in edges), *missing]
+
+
+def _as_written(number: float | Decimal) -> float | Decimal:
+    """Return a float as the decimal that it prints as, so that it sorts correctly among decimals."""
+    return Decimal(repr(number)) if isinstance(number, float) else number
 
 
 def learn_categorical(
     name: Name, counts: LevelCounts, min_rows: float, references: dict[Name, Level], drop_reference: bool
 ) -> Categorical:
-    """Pool the rare levels, and set aside the reference: the one named, or else the most frequent."""
-    ordered = _sort_levels(list(counts.rows))
+    """Pool the rare levels, and set aside the reference: the one named, or else the first."""
+    ordered = _order_levels(counts)
     levels = [level for level in ordered if counts.rows[level] >= min_rows]
     rare = [level for level in ordered if counts.rows[level] < min_rows]
     reference: list[Level] = []
@@ -97,7 +108,9 @@ def learn_categorical(
                 f"whose levels are {listing(ordered)}."
             )
     elif drop_reference:
-        reference = [max(levels, key=counts.weights.__getitem__)] if levels else rare
+        # The rare levels, or the missing one, serve only in a column that has no other.
+        has_ordinary_level = levels and levels[0] is not None
+        reference = levels[:1] if has_ordinary_level or not rare else rare
     if dropped := set(reference):
         levels = [level for level in levels if level not in dropped]
         rare = [level for level in rare if level not in dropped]

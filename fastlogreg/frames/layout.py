@@ -11,7 +11,7 @@ import scipy.sparse as sp
 
 from fastlogreg.frames.columns import Columns, Level, Name, as_level, with_training_types
 from fastlogreg.frames.features import REFERENCE, UNSEEN, Categorical, Numeric
-from fastlogreg.messages import RowError
+from fastlogreg.messages import RowError, listing
 
 # The matrix is dense up to this many columns, or while at least half of its cells are stored anyway.
 _DENSE_WIDTH = 32
@@ -23,6 +23,7 @@ _NUMBER_TYPES = frozenset({float, int, bool, *(np.dtype(code).type for code in "
 _LEVEL_TYPES = _NUMBER_TYPES | {str, type(None)}
 
 # By column: how many rows have an unseen level, and which levels.
+# A missing number counts as the level None, if its column had none in training.
 Unseen = dict[Name, tuple[int, list[Level]]]
 
 
@@ -39,8 +40,9 @@ class CodedColumns:
 class Layout:
     """Places each feature's output columns, in input order. Pickles store these attributes by name."""
 
-    def __init__(self, features: Sequence[Numeric | Categorical]) -> None:
+    def __init__(self, features: Sequence[Numeric | Categorical], rounds_decimals: bool = False) -> None:
         self.features = list(features)
+        self.rounds_decimals = rounds_decimals  # whether decimal levels were learned as their nearest floats
         self.names = [feature.name for feature in features]
         self.widths = [feature.width for feature in features]
         *self.starts, self.width = accumulate(self.widths, initial=0)  # each feature's first output column
@@ -57,24 +59,26 @@ class Layout:
         columns = with_training_types(columns, [feature.name for feature, _ in self.numeric])
         numbers = columns.numbers
         missing = {}
+        unseen: Unseen = {}
         for j in columns.with_missing:
             feature = self.numeric[j][0]
             is_missing = np.isnan(numbers[:, j])
             missing[feature.name] = is_missing
             if feature.fill is None:
                 raise missing_value_error(feature.name, int(is_missing.sum()), int(is_missing.argmax()))
+            if not feature.flagged:
+                unseen[feature.name] = int(is_missing.sum()), [None]
             if numbers is columns.numbers:  # may be the caller's memory
                 numbers = np.array(numbers, dtype=np.float64, order="F")
             numbers[is_missing, j] = feature.fill
         codes = {}
-        unseen = {}
         for category, _ in self.categorical:
             factors, levels = columns.factors[category.name]
             lookup = np.array([category.code_of.get(level, UNSEEN) for level in levels], dtype=np.int32)
             codes[category.name] = lookup.take(factors)
             unseen_codes = factors[codes[category.name] == UNSEEN]
             if len(unseen_codes):
-                unseen_levels = [levels[k] for k in np.unique(unseen_codes).tolist()]
+                unseen_levels = list(dict.fromkeys(levels[k] for k in np.unique(unseen_codes).tolist()))
                 unseen[category.name] = len(unseen_codes), unseen_levels
         return CodedColumns(numbers, missing, codes, unseen)
 
@@ -172,27 +176,52 @@ class Layout:
                     if feature.flagged:
                         outputs.append(start + 1)
                         values.append(1.0)
+                    else:
+                        _add_unseen(unseen, feature.name, None)
                 outputs.append(start)
                 values.append(float(value))
             elif type(value) not in _LEVEL_TYPES:
                 return None
             elif (code := feature.code_of.get(level := as_level(value), UNSEEN)) == UNSEEN:
-                count, levels = unseen.get(feature.name, (0, []))
-                if level not in levels:
-                    levels = [*levels, level]
-                unseen[feature.name] = count + 1, levels
+                _add_unseen(unseen, feature.name, level)
                 averaged.append(np.einsum("kj,j->k", coef[:, start : start + feature.width], feature.average))
             elif code != REFERENCE:
                 outputs.append(start + code)
                 values.append(1.0)
         return sum(averaged, coef.take(outputs, axis=1).dot(values))
 
+    def describe_unseen(self, unseen: Unseen, is_error: bool) -> str:
+        """Return the message that lists the unseen levels, and the missing numbers that were not expected."""
+        numeric = {feature.name for feature, _ in self.numeric}
+        in_levels = []
+        in_numbers = []
+        for name, (rows, levels) in unseen.items():
+            if name in numeric:
+                in_numbers.append(f"Column {name!r} has {rows:,}")
+            else:
+                in_levels.append(f"{name!r} has {len(levels):,} in {rows:,} row(s): {listing(levels)}")
+        sentences = []
+        for fault, stand_in, found in (
+            ("levels not seen in training", "the average level", in_levels),
+            ("missing values in columns that had none in training", "the training mean", in_numbers),
+        ):
+            if found:
+                opening = f"X has {fault}" if is_error else f"{fault.capitalize()} count as {stand_in}"
+                sentences.append(f"{opening}. {'; '.join(found)}.")
+        return " ".join(sentences)
+
+
+def _add_unseen(unseen: Unseen, name: Name, level: Level) -> None:
+    """Count one more row that has an unseen level."""
+    count, levels = unseen.get(name, (0, []))
+    unseen[name] = count + 1, levels if level in levels else [*levels, level]
+
 
 def missing_value_error(name: Name, count: int, row: int | None = None) -> ValueError:
     """Return the error for a numeric column whose missing values the encoder may not impute."""
-    found = f"Column {name!r} has {count:,} missing value(s) (NaN)"
+    fault = f"Column {name!r} has {count:,} missing value(s) (NaN)"
     remedy = (
-        '. Fill them, or fit with `Encoder(missing="indicator")`, which puts in the training mean and adds a '
-        "flag column."
+        '. Fill them, or fit with `Encoder(missing="indicator")`, '
+        "which puts in the training mean and adds a flag column."
     )
-    return ValueError(found + remedy) if row is None else RowError(f"{found}, first at row ", row, remedy)
+    return ValueError(fault + remedy) if row is None else RowError(f"{fault}, first at row ", row, remedy)

@@ -1,8 +1,7 @@
 """The column statistics from which an encoding is learned. They add up, so batches can be counted apart."""
 
-import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,16 +9,6 @@ import numpy as np
 from fastlogreg.frames.columns import Columns, Level, Name
 from fastlogreg.inputs.arrays import check_weights
 from fastlogreg.messages import listing
-
-# Fewer rows than this are too few to call a column an identifier.
-_MIN_IDENTIFIER_ROWS = 30
-# "Nearly all": leaves room for a few repeats, or for a "?" among numbers.
-_NEARLY_ALL = 0.9
-_LEVELS_INSPECTED = 200
-_NON_CATEGORY_PATTERNS = {
-    "dates": re.compile(r"(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d)([T ].*)?"),
-    "numbers": re.compile(r"[-+]?[$€£]?(\d[\d,]*\.?\d*|\.\d+)([eE][-+]?\d+)?%?"),
-}
 
 
 @dataclass(frozen=True)
@@ -39,20 +28,11 @@ class LevelCounts:
     weights: dict[Level, float]
     rows: dict[Level, int]
     is_text: bool
+    order: Sequence[Level] = ()  # the declared order of the levels, if there is one
 
-    def why_not_categorical(self) -> str | None:
-        """Return the reason why these strings are probably not meant as categories, if there is one."""
-        strings = [level for level in self.rows if isinstance(level, str)] if self.is_text else []
-        step = 1 + len(strings) // _LEVELS_INSPECTED
-        sample = [level.strip() for level in islice(strings, 0, None, step)]
-        for meaning, pattern in _NON_CATEGORY_PATTERNS.items():
-            matches = list(filter(pattern.fullmatch, sample))
-            if matches and len(matches) >= _NEARLY_ALL * len(sample):
-                return f"strings that look like {meaning}, such as {matches[0]!r}"
-        rows = sum(self.rows[level] for level in strings)
-        if rows >= _MIN_IDENTIFIER_ROWS and len(strings) >= _NEARLY_ALL * rows:
-            return f"strings that are nearly all distinct ({len(strings):,} in {rows:,} rows)"
-        return None
+    @property
+    def is_all_missing(self) -> bool:
+        return all(level is None for level in self.rows)
 
 
 @dataclass(frozen=True)
@@ -61,17 +41,21 @@ class ColumnStatistics:
 
     columns: dict[Name, NumericSums | LevelCounts]
     n_rows: int
+    labels: Sequence[str] = ()  # the reprs of a frame's column labels, if those are not strings
 
     def __add__(self, other: "ColumnStatistics") -> "ColumnStatistics":
         if unmatched := sorted(self.columns.keys() ^ other.columns.keys(), key=str):
             raise ValueError(
                 f"Every batch must have the same columns, but only some have {listing(unmatched)}."
             )
+        labels = self.labels or other.labels
         if not (self.n_rows and other.n_rows):  # an empty batch's column types mean nothing
             source = other if other.n_rows else self
-            return ColumnStatistics({name: source.columns[name] for name in self.columns}, source.n_rows)
+            return ColumnStatistics(
+                {name: source.columns[name] for name in self.columns}, source.n_rows, labels
+            )
         merged = {name: _merge(name, column, other.columns[name]) for name, column in self.columns.items()}
-        return ColumnStatistics(merged, self.n_rows + other.n_rows)
+        return ColumnStatistics(merged, self.n_rows + other.n_rows, labels)
 
 
 def _merge(
@@ -87,7 +71,15 @@ def _merge(
         )
     a = _as_level_counts(name, a)
     b = _as_level_counts(name, b)
-    return LevelCounts(_add_counts(a.weights, b.weights), _add_counts(a.rows, b.rows), a.is_text or b.is_text)
+    weights = _add_counts(a.weights, b.weights)
+    return LevelCounts(weights, _add_counts(a.rows, b.rows), a.is_text or b.is_text, _common_order(a, b))
+
+
+def _common_order(a: LevelCounts, b: LevelCounts) -> Sequence[Level]:
+    """Return the order of levels that two batches declare, or none if they disagree, as `pd.concat` does."""
+    if a.is_all_missing:
+        return b.order
+    return a.order if b.is_all_missing or a.order == b.order else ()
 
 
 def _as_level_counts(name: Name, column: NumericSums | LevelCounts) -> LevelCounts:
@@ -123,13 +115,13 @@ def compute_statistics(
     for name, (codes, levels) in columns.factors.items():
         rows = np.bincount(codes[counted_rows], minlength=len(levels))
         sums = rows if weights is None else np.bincount(codes, weights, minlength=len(levels))
-        counts = LevelCounts({}, {}, name in columns.text)
+        counts = LevelCounts({}, {}, name in columns.text, columns.orders.get(name, ()))
         for level, count, weight in zip(levels, rows.tolist(), sums.tolist(), strict=True):
             if count:
                 counts.rows[level] = counts.rows.get(level, 0) + count
                 counts.weights[level] = counts.weights.get(level, 0.0) + weight
         by_name[name] = counts
-    return ColumnStatistics({name: by_name[name] for name in names}, n_rows)
+    return ColumnStatistics({name: by_name[name] for name in names}, n_rows, columns.labels)
 
 
 def _numeric_sums(columns: Columns, weights: np.ndarray | None, with_sums: bool) -> list[NumericSums]:

@@ -1,166 +1,205 @@
-"""Reading the columns of pandas, Polars and Arrow tables, each by its library's fastest route."""
+"""Reading the columns of data frames: through narwhals, or by a library's own route where that is faster.
+
+Each gain below is for that step alone against `NarwhalsTable`, on six numeric and two categorical columns.
+"""
 
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import date, time, timedelta
-from decimal import Decimal
-from enum import Enum
 from functools import cached_property
-from numbers import Real
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
+from fastlogreg.frames.base_table import (
+    KIND_OF_DTYPE,
+    ArrayTable,
+    Factors,
+    Kind,
+    Table,
+    factorize_objects,
+    kind_of_types,
+)
 from fastlogreg.inputs.containers import is_frame, is_record_batch, refuse_dask
 
-# A categorical column: each row's index into a list of values. As read from a table, the list starts with
-# None, for missing values, and may hold repeated or unused values.
-Factors = tuple[np.ndarray, list[Any]]
 # pandas' sparse columns are read as dense ones, up to 2 GB of them.
 _MAX_DENSIFIED_CELLS = 2**28
-# Below this many rows, a Python loop finds a column's levels before Polars has planned its queries.
-_MIN_POLARS_QUERY_ROWS = 2000
+# Below this many rows, a Python loop finds a column's levels before a library has planned its queries.
+_MIN_QUERY_ROWS = 2000
 # A chunk of this many cells stays in cache.
 CHUNK_CELLS = 500_000
 # A chunk of fewer rows would not repay a copy for each column.
 _MIN_CHUNK_ROWS = 4000
 
 
-class Kind(Enum):
-    """Says what a column holds. The values are worded for messages."""
-
-    NUMBER = "numbers"
-    TEXT = "text"
-    CATEGORY = "categories"
-    DATE = "dates or times"
-    OTHER = "values that are neither numbers nor text"
-
-
-def read(X: Any) -> "Table":
+def read(X: Any) -> Table:
     """Wrap a data frame or a two-dimensional array in the `Table` for its library."""
     if not is_frame(X):
         refuse_dask(X, "An Encoder", "Pass it straight to the model.")
         return ArrayTable(X)
     from narwhals import dependencies, from_native
 
+    if dependencies.is_narwhals_dataframe(X):
+        return read(X.to_native())
     if dependencies.is_pandas_dataframe(X):
-        return PandasTable(X)
+        return PandasTable(X, X.columns.tolist())
     if dependencies.is_polars_dataframe(X):
-        return PolarsTable(X)
+        return PolarsTable(X, X.columns)
+    if dependencies.is_pyarrow_table(X):
+        return ArrowTable(X, X.column_names)
     if is_record_batch(X):
-        return ArrowTable(sys.modules["pyarrow"].table(X))
-    return ArrowTable(X if dependencies.is_pyarrow_table(X) else from_native(X, eager_only=True).to_arrow())
+        return read(sys.modules["pyarrow"].table(X))
+    return NarwhalsTable(X, from_native(X, eager_only=True).columns)
 
 
-class Table(ABC):
-    """Gives access to columns by position, whatever library holds them."""
+class NarwhalsTable(Table):
+    """Reads any data frame that narwhals knows."""
 
-    def __init__(self, native: Any, names: list[Any]) -> None:
-        self.native = native
-        self.names = names
-        self.n_rows = len(native)
+    @cached_property
+    def _frame(self) -> Any:
+        import narwhals as nw
 
-    @property
-    def is_named(self) -> bool:
-        """This is True if every column name is a string, which is scikit-learn's rule."""
-        return all(isinstance(name, str) for name in self.names)
+        return nw.from_native(self.native, eager_only=True)
 
-    @abstractmethod
+    @cached_property
+    def _dtypes(self) -> list[Any]:
+        return self._frame.schema.dtypes()
+
+    def _column(self, position: int) -> Any:
+        return self._frame.get_column(self.names[position])
+
+    def _values(self, position: int) -> list[Any]:
+        """Return a column as Python values, with None for missing ones."""
+        column = self._column(position)
+        pairs = zip(column.to_list(), column.is_null().to_list(), strict=True)
+        return [None if is_null else value for value, is_null in pairs]
+
+    def _floats(self, position: int) -> np.ndarray:
+        """Return a numeric column as floats, with NaN for missing values."""
+        import narwhals as nw
+
+        return self._column(position).cast(nw.Float64).to_numpy()
+
+    def _are_float32(self, positions: Sequence[int]) -> bool:
+        import narwhals as nw
+
+        return all(self._dtypes[j] == nw.Float32 for j in positions)
+
     def kinds(self, positions: Sequence[int]) -> list[Kind]:
-        """Return what each of these columns holds."""
+        import narwhals as nw
 
-    @abstractmethod
+        def kind(dtype: Any, position: int) -> Kind:
+            if dtype.is_numeric() or isinstance(dtype, nw.Boolean):
+                return Kind.NUMBER
+            if isinstance(dtype, nw.String | nw.Binary):
+                return Kind.TEXT
+            if isinstance(dtype, nw.Categorical | nw.Enum):
+                return Kind.CATEGORY
+            if dtype.is_temporal():
+                return Kind.DATE
+            return kind_of_types(set(map(type, self._values(position))))
+
+        return [kind(self._dtypes[j], j) for j in positions]
+
     def numbers(self, positions: Sequence[int]) -> np.ndarray:
-        """Return these columns as one float block, with NaN for missing values. It may be a view."""
+        dtype = np.float32 if self._are_float32(positions) else np.float64
+        block = np.empty((self.n_rows, len(positions)), dtype, order="F")
+        for j, position in enumerate(positions):
+            block[:, j] = self._floats(position)
+        return block
 
     def row_chunks(self, positions: Sequence[int]) -> Iterable[np.ndarray]:
-        """Return `numbers` in chunks of rows, if that saves a full copy. Each may overwrite the last."""
-        return [self.numbers(positions)]
+        return _stack_in_chunks([self._floats(j) for j in positions])
 
-    @abstractmethod
     def factorize(self, position: int) -> Factors:
-        """Return the column as codes and the values that they stand for."""
+        import narwhals as nw
 
-    @abstractmethod
+        if self.n_rows < _MIN_QUERY_ROWS or isinstance(self._dtypes[position], nw.Object | nw.Unknown):
+            return factorize_objects(self._values(position))
+        return self._factorize_by_query(position)
+
+    def _factorize_by_query(self, position: int) -> Factors:
+        import narwhals as nw
+
+        column = self._column(position)
+        values = column.drop_nulls().unique().to_list()
+        if not values:
+            return np.zeros(self.n_rows, np.intp), [None]
+        codes = column.replace_strict(values, range(1, len(values) + 1), default=0, return_dtype=nw.Int64)
+        return codes.to_numpy(), [None, *values]
+
+    def declared_order(self, position: int) -> list[Any]:
+        import narwhals as nw
+
+        dtype = self._dtypes[position]
+        return list(dtype.categories) if isinstance(dtype, nw.Enum) else []
+
     def rows(self, positions: Sequence[int]) -> Iterable[Sequence[Any]]:
-        """Return these columns as rows of Python values, which is quickest for very few rows."""
+        return zip(*map(self._values, positions), strict=True)
 
 
-def _stack_in_chunks(columns: list[np.ndarray]) -> Iterator[np.ndarray]:
-    """Yield the columns side by side, a chunk of rows at a time, in one reused buffer."""
-    n_rows = len(columns[0])
-    step = max(_MIN_CHUNK_ROWS, CHUNK_CELLS // len(columns))
-    block = np.empty((len(columns), min(step, n_rows)))
-    for start in range(0, n_rows, step):
-        parts = [column[start : start + step] for column in columns]
-        yield np.stack(parts, out=block[:, : len(parts[0])]).T
+class PolarsTable(NarwhalsTable):
+    """Reads a Polars frame."""
 
+    def _values(self, position: int) -> list[Any]:
+        # One row is read 4 times as fast.
+        return self.native.to_series(position).to_list()
 
-def _kind_of_objects(values: Iterable[Any]) -> Kind:
-    """Return the kind of a column of Python objects, judged by their types."""
-    types = set(map(type, values)) - {type(None)}
-    if any(issubclass(t, date | time | timedelta | np.datetime64 | np.timedelta64) for t in types):
-        return Kind.DATE
-    others = [t for t in types if not issubclass(t, Real | Decimal | np.bool_)]
-    if not others:
-        return Kind.NUMBER
-    return Kind.TEXT if all(issubclass(t, str | bytes) for t in others) else Kind.OTHER
-
-
-def _factorize_objects(values: list[Any]) -> Factors:
-    """Return Python objects as codes and distinct values, with NaN counted as None."""
-    seen: dict[Any, int] = {None: 0}
-    codes = [seen.setdefault(v if v == v else None, len(seen)) for v in values]
-    return np.array(codes, dtype=np.intp), list(seen)
-
-
-_KIND_OF_DTYPE = (
-    dict.fromkeys("biuf", Kind.NUMBER) | dict.fromkeys("SUT", Kind.TEXT) | dict.fromkeys("Mm", Kind.DATE)
-)
-
-
-class ArrayTable(Table):
-    def __init__(self, X: Any) -> None:
-        if sp.issparse(X):
-            raise ValueError("An Encoder does not read sparse matrices. Pass them straight to the model.")
-        array = np.array(X, dtype=object) if isinstance(X, list | tuple) else np.asarray(X)
-        if array.ndim != 2:
-            raise ValueError(
-                f"Expected an in-memory data frame or a 2-D array, got {type(X).__name__} with "
-                f"{array.ndim} dimension(s). Reshape your data, or collect it if it is lazy."
-            )
-        if array.dtype.kind == "c":
-            raise ValueError("Complex data not supported in X.")
-        super().__init__(array, list(range(array.shape[1])))
-
-    def kinds(self, positions: Sequence[int]) -> list[Kind]:
-        if self.native.dtype == object:
-            return [_kind_of_objects(self.native[:, j]) for j in positions]
-        return [_KIND_OF_DTYPE.get(self.native.dtype.kind, Kind.OTHER)] * len(positions)
+    def _floats(self, position: int) -> np.ndarray:
+        # 200 rows are read 2.5 times as fast.
+        return self.native.to_series(position).cast(float).to_numpy()
 
     def numbers(self, positions: Sequence[int]) -> np.ndarray:
-        block = self.native if positions == self.names else self.native[:, positions]
-        return block if block.dtype == np.float32 else block.astype(np.float64, copy=False)
+        # Columns that lie side by side in memory, as those made from an array do, are not copied.
+        import polars as pl
+
+        dtype = pl.Float32 if self._are_float32(positions) else pl.Float64
+        return pl.DataFrame([self.native.to_series(j).cast(dtype) for j in positions]).to_numpy()
+
+    def _factorize_by_query(self, position: int) -> Factors:
+        # Keeping the levels out of Python is 1.1 to 1.3 times as fast on 300,000 rows.
+        column = self.native.to_series(position)
+        values = column.unique().drop_nulls()
+        if not len(values):
+            return np.zeros(self.n_rows, np.intp), [None]
+        value_codes = np.arange(1, len(values) + 1)
+        codes = column.to_physical().replace_strict(values.to_physical(), value_codes, default=0)
+        return codes.to_numpy(), [None, *values.to_list()]
+
+
+class ArrowTable(NarwhalsTable):
+    """Reads an Arrow table."""
+
+    def _values(self, position: int) -> list[Any]:
+        # One row is read 4 times as fast.
+        return self.native.column(position).to_pylist()
+
+    def _floats(self, position: int) -> np.ndarray:
+        # 200 rows are read 3 times as fast.
+        column = self.native.column(position)
+        return (column if column.type == "float32" else column.cast("float64", safe=False)).to_numpy()
 
     def factorize(self, position: int) -> Factors:
-        return _factorize_objects(self.native[:, position].tolist())
+        # On 300,000 rows, this is 1.7 times as fast for text, and 13 times for a dictionary.
+        return _factorize_arrow(self.native.column(position))
 
-    def rows(self, positions: Sequence[int]) -> Iterable[Sequence[Any]]:
-        return self.native[:, positions].tolist()
+    def declared_order(self, position: int) -> list[Any]:
+        # narwhals does not say whether a dictionary is ordered.
+        return _dictionary_order(self.native.column(position))
 
 
 class PandasTable(Table):
-    def __init__(self, frame: Any) -> None:
-        super().__init__(frame, frame.columns.tolist())
+    """Reads a pandas frame without narwhals, which would copy a block of floats and refuse repeated labels.
+
+    One row is read 6 times as fast. On 300,000 rows, text is 10 times as fast, and categories 150 times.
+    """
 
     @cached_property
     def _dtypes(self) -> list[Any]:
         return self.native.dtypes.tolist()
 
     def kinds(self, positions: Sequence[int]) -> list[Kind]:
-        return [_KIND_OF_DTYPE.get(self._dtypes[j].kind) or self._object_kind(j) for j in positions]
+        return [KIND_OF_DTYPE.get(self._dtypes[j].kind) or self._object_kind(j) for j in positions]
 
     def _object_kind(self, position: int) -> Kind:
         import pandas as pd
@@ -175,7 +214,7 @@ class PandasTable(Table):
         column = self.native.iloc[:, position]
         if pd.api.types.infer_dtype(column) == "string":
             return Kind.TEXT
-        return _kind_of_objects(column.dropna().tolist())
+        return kind_of_types(set(map(type, column.dropna().tolist())))
 
     def numbers(self, positions: Sequence[int]) -> np.ndarray:
         frame = self.native if positions == list(range(len(self.names))) else self.native.iloc[:, positions]
@@ -196,7 +235,7 @@ class PandasTable(Table):
     def row_chunks(self, positions: Sequence[int]) -> Iterable[np.ndarray]:
         columns = [self.native._get_column_array(j) for j in positions]
         if all(type(column) is np.ndarray and column.dtype != object for column in columns):
-            first_row = type(self)(self.native.iloc[:1]).numbers(positions)
+            first_row = PandasTable(self.native.iloc[:1], self.names).numbers(positions)
             if not np.may_share_memory(first_row, columns[0]):  # otherwise they are one block already
                 return _stack_in_chunks(columns)
         return super().row_chunks(positions)
@@ -205,8 +244,21 @@ class PandasTable(Table):
         column = self.native._get_column_array(position)
         if column.dtype.name == "category" and len(column.categories) <= self.n_rows:
             return np.add(column.codes, 1, dtype=np.intp), [None, *column.categories.tolist()]
+        if hasattr(column.dtype, "pyarrow_dtype"):
+            return _factorize_arrow(column.__arrow_array__())
         codes, values = self.native.iloc[:, position].factorize()
         return codes + 1, [None, *values.tolist()]
+
+    def declared_order(self, position: int) -> list[Any]:
+        dtype = self._dtypes[position]
+        if hasattr(dtype, "pyarrow_dtype"):
+            return _dictionary_order(self.native._get_column_array(position).__arrow_array__())
+        if dtype.name != "category":
+            return []
+        # pandas sorts the categories that it infers, and as text "(140, 300]" comes before "(30, 90]".
+        if dtype.ordered or not dtype.categories.is_monotonic_increasing:
+            return dtype.categories.tolist()
+        return []
 
     def rows(self, positions: Sequence[int]) -> Iterable[Sequence[Any]]:
         # Every public route builds a Series or an object block, which takes 4 to 7 times as long for one row.
@@ -214,78 +266,47 @@ class PandasTable(Table):
         return [[column[i] for column in columns] for i in range(self.n_rows)]
 
 
-class _TypedTable(Table):
-    """Reads the kinds of its columns from the table's schema."""
-
-    def kinds(self, positions: Sequence[int]) -> list[Kind]:
-        import narwhals as nw
-
-        def kind(dtype: Any, position: int) -> Kind:
-            if dtype.is_numeric() or dtype == nw.Boolean:
-                return Kind.NUMBER
-            if dtype.is_temporal():
-                return Kind.DATE
-            if dtype == nw.String or dtype == nw.Binary:
-                return Kind.TEXT
-            if dtype == nw.Categorical or dtype == nw.Enum:
-                return Kind.CATEGORY
-            return _kind_of_objects(value for (value,) in self.rows([position]))
-
-        dtypes = nw.from_native(self.native).schema.dtypes()
-        return [kind(dtypes[j], j) for j in positions]
+def _stack_in_chunks(columns: list[np.ndarray]) -> Iterator[np.ndarray]:
+    """Yield the columns side by side, a chunk of rows at a time, in one reused buffer."""
+    n_rows = len(columns[0])
+    step = max(_MIN_CHUNK_ROWS, CHUNK_CELLS // len(columns))
+    block = np.empty((len(columns), min(step, n_rows)))
+    for start in range(0, n_rows, step):
+        parts = [column[start : start + step] for column in columns]
+        yield np.stack(parts, out=block[:, : len(parts[0])]).T
 
 
-class PolarsTable(_TypedTable):
-    def __init__(self, frame: Any) -> None:
-        super().__init__(frame, frame.columns)
+def _factorize_arrow(column: Any) -> Factors:
+    """Return a chunked Arrow column as codes and values."""
+    import pyarrow as pa
 
-    def numbers(self, positions: Sequence[int]) -> np.ndarray:
-        import polars as pl
-
-        columns = [self.native.to_series(j) for j in positions]
-        dtype = pl.Float32 if all(column.dtype == pl.Float32 for column in columns) else pl.Float64
-        return pl.DataFrame([column.cast(dtype) for column in columns]).to_numpy()
-
-    def row_chunks(self, positions: Sequence[int]) -> Iterable[np.ndarray]:
-        return _stack_in_chunks([self.native.to_series(j).cast(float).to_numpy() for j in positions])
-
-    def factorize(self, position: int) -> Factors:
-        column = self.native.to_series(position)
-        if self.n_rows < _MIN_POLARS_QUERY_ROWS:
-            return _factorize_objects(column.to_list())
-        values = column.unique().drop_nulls()
-        if not len(values):
-            return np.zeros(self.n_rows, np.intp), [None]
-        value_codes = np.arange(1, len(values) + 1)
-        codes = column.to_physical().replace_strict(values.to_physical(), value_codes, default=0)
-        return codes.to_numpy(), [None, *values.to_list()]
-
-    def rows(self, positions: Sequence[int]) -> Iterable[Sequence[Any]]:
-        return zip(*(self.native.to_series(j).to_list() for j in positions), strict=True)
+    if not len(column):  # Arrow cannot combine zero chunks of every type
+        return np.zeros(0, np.intp), [None]
+    chunks = column.dictionary_encode().chunks
+    dictionaries = [chunk.dictionary for chunk in chunks]
+    indices = [chunk.indices for chunk in chunks]
+    dictionary = dictionaries[0]
+    if not _are_equal(dictionaries):
+        # Arrow's own unification refuses nulls, and more values than the chunks' index type can count.
+        merged = pa.chunked_array(dictionaries).dictionary_encode().combine_chunks()
+        dictionary = merged.dictionary
+        starts = accumulate(map(len, dictionaries[:-1]), initial=0)
+        indices = [merged.indices[start:].take(own) for own, start in zip(indices, starts, strict=True)]
+    codes = pa.concat_arrays(indices).cast("int64").fill_null(-1).to_numpy()
+    return codes + 1, [None, *dictionary.to_pylist()]
 
 
-class ArrowTable(_TypedTable):
-    def __init__(self, table: Any) -> None:
-        super().__init__(table, table.column_names)
+def _are_equal(arrays: list[Any]) -> bool:
+    """Return whether these Arrow arrays all hold the same values."""
+    return all(map(arrays[0].equals, arrays[1:]))
 
-    def numbers(self, positions: Sequence[int]) -> np.ndarray:
-        columns = [self.native.column(j) for j in positions]
-        dtype = "float32" if all(column.type == "float32" for column in columns) else "float64"
-        block = np.empty((self.n_rows, len(columns)), dtype, order="F")
-        for j, column in enumerate(columns):
-            block[:, j] = column.cast(dtype, safe=False).to_numpy()
-        return block
 
-    def row_chunks(self, positions: Sequence[int]) -> Iterable[np.ndarray]:
-        columns = [self.native.column(j).cast("float64", safe=False).to_numpy() for j in positions]
-        return _stack_in_chunks(columns)
+def _dictionary_order(column: Any) -> list[Any]:
+    """Return the values of an Arrow dictionary that is marked as ordered, and the same in every chunk.
 
-    def factorize(self, position: int) -> Factors:
-        if not self.n_rows:  # Arrow cannot combine zero chunks of every type
-            return np.zeros(0, np.intp), [None]
-        column = self.native.column(position).dictionary_encode().combine_chunks()
-        codes = column.indices.cast("int64").fill_null(-1).to_numpy()
-        return codes + 1, [None, *column.dictionary.to_pylist()]
-
-    def rows(self, positions: Sequence[int]) -> Iterable[Sequence[Any]]:
-        return zip(*(self.native.column(j).to_pylist() for j in positions), strict=True)
+    Any other dictionary may list its values in the order in which they happened to appear.
+    """
+    if not getattr(column.type, "ordered", False):
+        return []
+    dictionaries = [chunk.dictionary for chunk in column.chunks if chunk.null_count < len(chunk)]
+    return dictionaries[0].to_pylist() if dictionaries and _are_equal(dictionaries) else []

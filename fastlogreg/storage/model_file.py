@@ -20,6 +20,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from fastlogreg.frames.encoder import Encoder
+from fastlogreg.storage.migrations import ENCODER_DEFAULTS
 
 FORMAT, VERSION, DOCUMENT = "fastlogreg", 1, "model.json"
 
@@ -119,7 +120,7 @@ def put_together(tag: str, parts: Any) -> Any:
         case "dict":
             return dict(parts)
         case "encoder":
-            return Encoder.from_state(*parts)
+            return Encoder.from_state(ENCODER_DEFAULTS | parts[0])
         case "random_state":
             generator = np.random.RandomState()
             generator.set_state(*parts)
