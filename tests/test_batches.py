@@ -123,7 +123,7 @@ def test_batches_may_differ_in_size_order_and_storage_on_every_pass():
 @EVERY_ROUTE
 def test_levels_and_gaps_may_come_late(library, C):
     X, y = make_data(1500, 2)
-    town = np.sort(np.random.default_rng(0).integers(0, 40, 1500)).astype(str).astype(object) + " town"
+    town = "town " + np.sort(np.random.default_rng(0).integers(0, 40, 1500)).astype(str).astype(object)
     town[:300], X[1400::3, 1] = None, np.nan
     frame = pd.DataFrame({"a": X[:, 0], "town": town, "b": X[:, 1], "shop": np.arange(1500) // 7 % 3})
 

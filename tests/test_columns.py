@@ -2,6 +2,7 @@
 
 import pickle
 
+import dask.dataframe as dd
 import narwhals as nw
 import numpy as np
 import pandas as pd
@@ -143,6 +144,12 @@ def test_integer_labels_in_penalty_factors_and_bounds(container, labels):
     )
     expected = LogisticRegression(C=0.01, penalty_factor=[0, 1, 1], bounds=(None, [None, -1, None]))
     assert_allclose(model.fit(X, y).coef_, expected.fit(X.to_numpy(), y).coef_)
+
+
+def test_negative_labels_can_be_summarised_in_parts():
+    X, y = labelled([-1, 1])
+    model = LogisticRegression(None).fit(X, y)
+    assert_allclose(model.summary(dd.from_pandas(X, npartitions=2), y).std_err, model.summary(X, y).std_err)
 
 
 def test_labels_and_positions_cannot_be_mixed():

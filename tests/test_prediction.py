@@ -64,13 +64,14 @@ def test_a_large_table_of_numbers(make, mixed, n_classes):
     model.set_params(encoder=Encoder(missing="indicator")).fit(train, y)
     X[-2, 3] = X[:300, 3].mean()
     expected = (X @ model.coef_.T + model.intercept_).squeeze()
-    assert_allclose(model.decision_function(make(columns)), expected, atol=1e-12)
+    with pytest.warns(UserWarning, match="Column 'x3' has 1"):
+        assert_allclose(model.decision_function(make(columns)), expected, atol=1e-12)
 
 
 def test_categories_without_rows_count_for_nothing():
     numbers = np.arange(100) % 3
     spare = pd.DataFrame({"x": pd.Categorical(numbers, categories=["?", 2, 1, 0])})
-    assert Encoder().fit(spare).get_feature_names_out().tolist() == ["x=0", "x=1", "x=2"]
+    assert Encoder().fit(spare).get_feature_names_out().tolist() == ["x=2", "x=1", "x=0"]
     assert_allclose(Encoder().fit(pd.DataFrame({"x": numbers})).transform(spare)[:, 0], numbers)
 
 
@@ -78,7 +79,7 @@ def test_categories_without_rows_count_for_nothing():
 @pytest.mark.parametrize(
     ("values", "dtype"),
     [
-        *((["b", None, "a", "b"], dtype) for dtype in (pl.String, pl.Categorical, pl.Enum(["z", "b", "a"]))),
+        *((["b", None, "a", "b"], dtype) for dtype in (pl.String, pl.Categorical, pl.Enum(["z", "a", "b"]))),
         ([2.0, np.nan, 1.0, 2.0], pl.Float64),
         ([True, None, False, True], pl.Boolean),
     ],

@@ -19,9 +19,10 @@ _MAX_UNITS = 3
 # What files write for a missing value. However often it occurs, it is no sign of a category.
 _PLACEHOLDERS = {"", "?", "-", "--", ".", "na", "n/a", "#n/a", "nan", "null", "none", "missing", "unknown"}
 
+_DIGIT = re.compile(r"\d")
 _DATE = re.compile(r"(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d)([T ].*)?")
-_DIGITS = r"\d[\d,]*(?:\.\d*)?|[.,]\d+|\d{1,3}(?:[.'’\s]\d{3})+(?:[.,]\d+)?"  # 1,234.5 or ,5 or 1.234,5
-_NUMBER = re.compile(rf"[-+−]?(?:[$€£]\s?)?(?:{_DIGITS})(?:[eE][-+]?\d+)?(?:\s?[%$€£])?")
+_MAGNITUDE = r"\d[\d,]*(?:\.\d*)?|[.,]\d+|\d{1,3}(?:[.'’\s]\d{3})+(?:[.,]\d+)?"  # 1,234.5 or ,5 or 1.234,5
+_NUMBER = re.compile(rf"[-+−]?(?:[$€£]\s?)?(?:{_MAGNITUDE})(?:[eE][-+]?\d+)?(?:\s?[%$€£])?")
 _AMOUNT = re.compile(rf"{_NUMBER.pattern}\s?(?P<unit>(?:°|[^\W\d])[\w/]{{0,9}}\.?)")
 _TOP_GROUP = re.compile(r"\d+\+")  # the "3+" that makes categories of 0, 1 and 2
 
@@ -41,17 +42,25 @@ def warn_of_suspect_levels(name: Name, counts: LevelCounts) -> None:
 def _why_not_categories(rows: dict[Level, int]) -> str | None:
     """Return the reason why levels with these row counts are probably not categories, if there is one."""
     levels: list[Level] = [level for level in rows if level is not None]
+    has_digits = _DIGIT.search("".join(map(str, levels)))  # which spares most columns the other patterns
+    if has_digits and (reason := _why_quantities(levels, rows)):
+        return reason
+    n_rows = sum(rows.values()) - rows.get(None, 0)
+    if n_rows >= _MIN_IDENTIFIER_ROWS and len(levels) >= _NEARLY_ALL * n_rows:
+        return f"strings that are nearly all distinct ({len(levels):,} in {n_rows:,} rows)"
+    return None
+
+
+def _why_quantities(levels: list[Level], rows: dict[Level, int]) -> str | None:
+    """Return the reason why these levels are probably dates or numbers, if there is one."""
     sample = levels[:: 1 + len(levels) // _LEVELS_INSPECTED]
     dates = [level for level in sample if _DATE.fullmatch(_text(level))]
-    if dates and len(dates) >= _NEARLY_ALL * len(sample):
+    if len(dates) >= _NEARLY_ALL * len(sample):
         return f"strings that look like dates, such as {dates[0]!r}"
     if numbers := _prevailing_numbers(sample, levels, rows):
         reason = f"values that look like numbers, such as {numbers[0]!r}"
         stray = next((level for level in levels if not _NUMBER.fullmatch(_text(level))), numbers[0])
         return reason if stray == numbers[0] else f"{reason}, with text such as {stray!r}"
-    n_rows = sum(rows.values()) - rows.get(None, 0)
-    if n_rows >= _MIN_IDENTIFIER_ROWS and len(levels) >= _NEARLY_ALL * n_rows:
-        return f"strings that are nearly all distinct ({len(levels):,} in {n_rows:,} rows)"
     return None
 
 

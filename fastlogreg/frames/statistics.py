@@ -127,9 +127,11 @@ def compute_statistics(
 def _numeric_sums(columns: Columns, weights: np.ndarray | None, with_sums: bool) -> list[NumericSums]:
     """Return the sums of each numeric column, skipping its missing values."""
     block = columns.numbers
+    weight = float(len(block) if weights is None else weights.sum())
+    if not (with_sums or columns.with_missing):
+        return [NumericSums(0.0, weight, 0, 0.0)] * block.shape[1]
     if weights is None:
         weights = np.broadcast_to(1.0, len(block))
-    weight = float(weights.sum())
     totals = np.einsum("ij,i->j", block, weights) if with_sums else np.zeros(block.shape[1])
     sums = [NumericSums(total, weight, 0, 0.0) for total in totals.tolist()]
     for j in columns.with_missing:

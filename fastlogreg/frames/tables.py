@@ -83,7 +83,7 @@ class NarwhalsTable(Table):
     def _are_float32(self, positions: Sequence[int]) -> bool:
         import narwhals as nw
 
-        return all(self._dtypes[j] == nw.Float32 for j in positions)
+        return all(isinstance(self._dtypes[j], nw.Float32) for j in positions)
 
     def kinds(self, positions: Sequence[int]) -> list[Kind]:
         import narwhals as nw
@@ -177,7 +177,9 @@ class ArrowTable(NarwhalsTable):
     def _floats(self, position: int) -> np.ndarray:
         # 200 rows are read 3 times as fast.
         column = self.native.column(position)
-        return (column if column.type == "float32" else column.cast("float64", safe=False)).to_numpy()
+        if not sys.modules["pyarrow"].types.is_floating(column.type):
+            column = column.cast("float64", safe=False)
+        return column.to_numpy()
 
     def factorize(self, position: int) -> Factors:
         # On 300,000 rows, this is 1.7 times as fast for text, and 13 times for a dictionary.

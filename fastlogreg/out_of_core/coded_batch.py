@@ -89,7 +89,9 @@ def stable_hash(value: Any) -> int:
 
 def hash_keys(names: Sequence[Name]) -> np.ndarray:
     """Return a hash multiplier for each column, derived from its name or position."""
-    keys = np.array([stable_hash(name) if isinstance(name, str) else name for name in names], np.uint64)
+    keys = np.array(
+        [stable_hash(name) if isinstance(name, str) else name % 2**64 for name in names], np.uint64
+    )
     hashing.column_keys(keys)
     return keys
 
