@@ -10,13 +10,14 @@ import pyarrow as pa
 import pytest
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
+from reference import optimum, reached
 from sklearn import linear_model
 from sklearn.compose import make_column_transformer
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
-from fastlogreg import Encoder, LogisticRegression, load
+from fastlogreg import Encoder, LogisticRegression, load, regularization_path
 
 pytestmark = pytest.mark.filterwarnings("error")
 ADULT = Path(__file__).parents[2] / "shared/data/adult.parquet"
@@ -163,3 +164,18 @@ def test_columns_that_can_only_be_taken_by_position_draw_a_warning():
     X, y = numbered()
     with pytest.warns(UserWarning, match="does not have valid feature names"):
         LogisticRegression().fit(X.rename(columns=str), y).partial_fit(X.to_numpy(), y)
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_l1_keeps_the_effect_of_two_levels_on_the_second(n_classes):
+    rng = np.random.default_rng(0)
+    flags = rng.random((600, 4)) < [0.5, 0.2, 0.8, 0.4]
+    y = (flags @ rng.normal(size=(4, n_classes)) + rng.gumbel(size=(600, n_classes))).argmax(axis=1)
+    frame = pd.DataFrame(np.where(flags, "yes", "no"), columns=list("abcd"))
+    for C in (0.02, 0.1, 1, 10):
+        model = LogisticRegression(l1_ratio=1, C=C).fit(frame, y)
+        assert not model.coef_[:, ::2].any()
+        both = np.repeat(flags, 2, axis=1) == np.tile([False, True], 4)
+        assert reached(model, 1.0 * both, y) == pytest.approx(optimum(1.0 * both, y, C, 1), rel=1e-6)
+    path = regularization_path(frame, y, Cs=20, l1_ratio=1)
+    assert not path.coefs.toarray()[:, ::2].any() and path.n_nonzero[-1] >= 4

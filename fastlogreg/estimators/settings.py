@@ -1,7 +1,7 @@
 """A model's parameters, checked, and turned into what the layers below take."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -134,7 +134,10 @@ class Settings:
             if problem.encoder:
                 scale[problem.encoder.is_level_] = 1
         l1, l2 = strength * self.l1_ratio * scale, strength * (1 - self.l1_ratio) * scale**2
-        return Penalty.on_features(problem.loss.n_features, l1, l2, *self.limits(problem))
+        penalty = Penalty.on_features(problem.loss.n_features, l1, l2, *self.limits(problem))
+        if self.l1_ratio == 1 and problem.encoder and self.reading.fit_intercept:
+            return favouring_second_levels(penalty, problem.encoder.level_pairs())
+        return penalty
 
     def limits(self, problem: Problem) -> tuple[Any, Any]:
         bounds = self.bounds
@@ -154,6 +157,20 @@ class Settings:
                 f"The bounds of {name!r} allow no value: they run from {lower[j]:g} to {upper[j]:g}."
             )
         return lower, upper
+
+
+def favouring_second_levels(penalty: Penalty, firsts: list[int]) -> Penalty:
+    """Return an L1 penalty with the same optimal fit, which leaves each first of two levels at zero.
+
+    The two columns add up to the intercept's, so only the difference d of their coefficients matters, and any
+    split of d between them costs the same |d|. Doubling the first level's penalty leaves one best split.
+    """
+    l1 = penalty.l1.copy()
+    is_free = (penalty.lower == -np.inf) & (penalty.upper == np.inf)
+    for first in firsts:
+        if l1[first] == l1[first + 1] and is_free[first] and is_free[first + 1]:
+            l1[first] *= 2
+    return replace(penalty, l1=l1)
 
 
 def coefficient_names(encoder: Encoder | None, n_features: int) -> np.ndarray:

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from fastlogreg.inputs.containers import as_array
+
 # A categorical column: each row's index into a list of values. As read from a table, the list starts with
 # None, for missing values, and may hold repeated or unused values.
 Factors = tuple[np.ndarray, list[Any]]
@@ -98,11 +100,11 @@ class ArrayTable(Table):
     def __init__(self, X: Any) -> None:
         if sp.issparse(X):
             raise ValueError("An Encoder does not read sparse matrices. Pass them straight to the model.")
-        array = np.array(X, dtype=object) if isinstance(X, list | tuple) else np.asarray(X)
+        array = np.array(X, dtype=object) if isinstance(X, list | tuple) else as_array(X, "X")
         if array.ndim != 2:
             raise ValueError(
                 f"Expected an in-memory data frame or a 2-D array, got {type(X).__name__} with "
-                f"{array.ndim} dimension(s). Reshape your data, or collect it if it is lazy."
+                f"{array.ndim} dimension(s). Reshape your data."
             )
         if array.dtype.kind == "c":
             raise ValueError("Complex data not supported in X.")

@@ -21,6 +21,7 @@ from fastlogreg.frames.matching import columns_named, positions_by_key, training
 from fastlogreg.frames.output_names import OutputKey, output_names
 from fastlogreg.frames.statistics import ColumnStatistics, LevelCounts, compute_statistics
 from fastlogreg.frames.tables import CHUNK_CELLS, read
+from fastlogreg.inputs.alignment import misalignment
 from fastlogreg.messages import listing, warn
 
 # Up to this many rows and numbers, a Python loop beats the fixed cost of reading whole columns.
@@ -111,6 +112,10 @@ class Encoder(TransformerMixin, BaseEstimator):
         layout = self._fitted_layout()
         positions = [np.arange(start, start + f.width) for f, start in layout.categorical if f.reference]
         return dict(zip(self._names(layout.names)[layout.width :], positions, strict=True))
+
+    def level_pairs(self) -> list[int]:
+        """Return the output position of the first level of each column that has just two, and keeps both."""
+        return [start for f, start in self._fitted_layout().categorical if f.width == 2 and not f.reference]
 
     def output_keys(self) -> list[OutputKey]:
         """Return what each output column stands for. Unlike its name, this never depends on the others."""
@@ -250,6 +255,8 @@ class Encoder(TransformerMixin, BaseEstimator):
 
     def _read_with_statistics(self, frame: Any, weights: Any) -> tuple[Columns, ColumnStatistics]:
         columns, names = self.read_for_fit(frame)
+        if warning := misalignment(("X", "sample_weight"), (frame, weights)):
+            warn(warning)
         return columns, compute_statistics(columns, names, weights, with_sums=self.missing == "indicator")
 
     def read_for_fit(self, frame: Any) -> tuple[Columns, list[Name]]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from fastlogreg.frames.columns import Level, Name
 from fastlogreg.frames.statistics import LevelCounts
+from fastlogreg.inputs.labels import plain_spelling
 from fastlogreg.messages import warn
 
 # Fewer rows than this are too few to call a column an identifier.
@@ -107,7 +108,7 @@ def _lookalikes(rows: dict[Level, int]) -> tuple[Level, Level] | None:
     first_spelling: dict[str, Level] = {}
     for level in rows:
         if level is not None:
-            first = first_spelling.setdefault("".join(str(level).casefold().split()), level)
+            first = first_spelling.setdefault(plain_spelling(level), level)
             if first is not level:
                 return first, level
     return None

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fastlogreg.inputs.labels import plain_spelling
 from fastlogreg.messages import listing, warn
 
 # Up to this many rows, rare classes are no sign of a mistake.
@@ -54,8 +55,7 @@ def warn_of_misspellings(classes: np.ndarray, name: str = "y") -> None:
     spellings: dict[str, list[str | bytes]] = {}
     for label in classes.tolist():
         if isinstance(label, str | bytes):
-            text = label.decode(errors="replace") if isinstance(label, bytes) else label
-            spellings.setdefault("".join(text.split()).casefold(), []).append(label)
+            spellings.setdefault(plain_spelling(label), []).append(label)
     if blank := [label for key in BLANK_LABELS for label in spellings.pop(key, [])]:
         warn(f"{name} has the blank class {listing(blank)}. If those rows have no label, drop them.")
     if alike := [label for labels in spellings.values() if len(labels) > 1 for label in labels]:

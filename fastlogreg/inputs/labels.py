@@ -74,6 +74,12 @@ def encode_known_labels(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
     return codes if positions == list(range(len(positions))) else table.take(codes)
 
 
+def plain_spelling(label: Any) -> str:
+    """Return a label or level as text without case or white space."""
+    text = label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
+    return "".join(text.casefold().split())
+
+
 def has_fractions(values: np.ndarray) -> bool:
     """Return whether any value is a number that is not whole."""
     if values.dtype == object:
