@@ -176,6 +176,8 @@ def test_l1_keeps_the_effect_of_two_levels_on_the_second(n_classes):
         model = LogisticRegression(l1_ratio=1, C=C).fit(frame, y)
         assert not model.coef_[:, ::2].any()
         both = np.repeat(flags, 2, axis=1) == np.tile([False, True], 4)
-        assert reached(model, 1.0 * both, y) == pytest.approx(optimum(1.0 * both, y, C, 1), rel=1e-6)
+        # The reference solver can stall on the redundant columns, so there it gives only an upper bound.
+        assert reached(model, 1.0 * both, y) <= optimum(1.0 * both, y, C, 1) * (1 + 1e-6)
+        assert reached(model, 1.0 * both, y) == pytest.approx(optimum(1.0 * flags, y, C, 1), rel=1e-6)
     path = regularization_path(frame, y, Cs=20, l1_ratio=1)
     assert not path.coefs.toarray()[:, ::2].any() and path.n_nonzero[-1] >= 4
