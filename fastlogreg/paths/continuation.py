@@ -42,18 +42,25 @@ class Path:
         self.stop = stop
         self.request = request
 
-    def follow(self, Cs: np.ndarray, guide: np.ndarray | None = None) -> Iterator[Stage]:
-        """Fit at each of the rising `Cs`. `guide` is the path of similar rows, such as another fold's."""
+    def follow(
+        self, Cs: np.ndarray, guide: np.ndarray | None = None, start: np.ndarray | None = None
+    ) -> Iterator[Stage]:
+        """Fit at each of the rising `Cs`.
+
+        `guide` is the path of similar rows, such as another fold's. Without one, the first fit begins at
+        `start`.
+        """
+        start = start if guide is None else guide[0]
         loss = self.loss
         if np.count_nonzero(loss.class_totals) < 2:  # as in a fold that lacks a class
             value = null_loss(loss)
             result = Result(Objective(loss, self.unit).null_model(), value, Status.ESTIMATED, "none")
             return iter([Stage(result, 0, value)] * len(Cs))
         if isinstance(loss, MemoryLoss) and suits_batched_path(loss, self.request):
-            return self.in_batches(loss, Cs, guide)
+            return self.in_batches(loss, Cs, guide, start)
         if isinstance(loss, MemoryLoss) and suits_screened_path(loss, self.unit, self.request):
-            return self.screened(loss, Cs)
-        return self.one_by_one(Cs, guide)
+            return self.screened(loss, Cs, start)
+        return self.one_by_one(Cs, guide, start)
 
     def objective(self, C: float) -> Objective:
         return Objective.of(self.loss, at_C(self.unit, C))
@@ -71,12 +78,12 @@ class Path:
         start[(start * last <= 0) & (self.unit.l1 > 0)] = 0
         return start
 
-    def one_by_one(self, Cs: np.ndarray, guide: np.ndarray | None) -> Iterator[Stage]:
+    def one_by_one(
+        self, Cs: np.ndarray, guide: np.ndarray | None, start: np.ndarray | None
+    ) -> Iterator[Stage]:
         recent: Recent = []
         for i, C in enumerate(Cs):
-            if not recent:
-                start = None if guide is None else guide[0]
-            else:
+            if recent:
                 start = self.start_after(
                     recent[-1][1], trend(recent, C) if guide is None else guide[i] - guide[i - 1]
                 )
@@ -84,11 +91,13 @@ class Path:
             recent = [*recent[-1:], (C, stage.result.coef)]
             yield stage
 
-    def in_batches(self, loss: MemoryLoss, Cs: np.ndarray, guide: np.ndarray | None) -> Iterator[Stage]:
+    def in_batches(
+        self, loss: MemoryLoss, Cs: np.ndarray, guide: np.ndarray | None, start: np.ndarray | None
+    ) -> Iterator[Stage]:
         """For tall data: neighbouring models take their Newton steps together."""
         stop = self.stop if self.unit.l1.any() else self.stop.within_standard_errors(loss.mean_weight)
         newton = BatchedNewton(loss, stop)
-        last = None if guide is None else guide[0]
+        last = start
         n_done = 0
         while n_done < len(Cs):
             stretch = Cs[n_done : n_done + STRETCH]
@@ -114,7 +123,7 @@ class Path:
             return Stage(result, n_iterations, loss_value)
         return self.fit(C, coef, n_iterations)
 
-    def screened(self, loss: MemoryLoss, Cs: np.ndarray) -> Iterator[Stage]:
+    def screened(self, loss: MemoryLoss, Cs: np.ndarray, start: np.ndarray | None) -> Iterator[Stage]:
         """For wide data: fit a stretch on the likely columns, and check the others for all of it in one pass.
 
         A column is likely if its gradient at the stretch's start reaches its L1 penalty at the end. See
@@ -128,7 +137,7 @@ class Path:
             stretch = Cs[n_done : n_done + STRETCH]
             stretch = stretch[stretch <= SCREENED_SPAN * recent[-1][0]] if recent else stretch[:1]
             if len(stretch) < 2:
-                stages = [self.fit(Cs[n_done], recent[-1][1] if recent else None)]
+                stages = [self.fit(Cs[n_done], recent[-1][1] if recent else start)]
                 evaluation = loss.evaluate(stages[0].result.coef)
                 stages[0] = stages[0]._replace(loss_value=evaluation.value)
                 gradient = evaluation.gradient
