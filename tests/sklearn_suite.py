@@ -37,7 +37,6 @@ EXCLUSIONS = {
     "a message's wording": [
         "test_max_iter*",  # each solver's own text; and a fit that converges in four steps does not warn
         "test_l1_ratio_non_elasticnet",
-        "test_passing_params_without_enabling_metadata_routing",  # an unknown keyword is Python's TypeError
     ],
     "a deprecation": [
         "test_penalty_deprecated*",
@@ -53,6 +52,7 @@ EXCLUSIONS = {
         "test_zero_max_iter[newton-*]",
         "test_zero_max_iter[sag*]",
     ],
+    "documented: the grid grows": ["test_n_iter[False-lbfgs]"],  # its best C is the last of four
     "documented: no legacy CV layout": [
         "test_logistic_cv[*True]",
         "test_n_iter[True-*]",

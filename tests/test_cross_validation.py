@@ -20,6 +20,7 @@ from fastlogreg import ConvergenceWarning, Encoder, LogisticRegression, Logistic
 
 pytestmark = pytest.mark.filterwarnings("error::fastlogreg.ConvergenceWarning", "error::RuntimeWarning")
 CS = [1.0, 0.01, 0.1]
+DEFAULT_FOLDS = StratifiedKFold(shuffle=True, random_state=0)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +41,7 @@ def test_scores_match_scikit_learn(storage, classes, scoring):
     model = LogisticRegressionCV(Cs=CS, scoring=scoring).fit(STORAGES[storage](X), y)
     peers = [linear_model.LogisticRegression(C=C, solver="newton-cholesky", tol=1e-10) for C in CS]
     expected = np.transpose(
-        [cross_val_score(peer, X, y, scoring=scoring or "neg_log_loss") for peer in peers]
+        [cross_val_score(peer, X, y, cv=DEFAULT_FOLDS, scoring=scoring or "neg_log_loss") for peer in peers]
     )
     assert_allclose(model.scores_[:, 0], expected, rtol=1e-6)
     best = expected.mean(axis=0).argmax()
@@ -53,7 +54,7 @@ def test_large_folds_match_separate_fits_without_a_copy_of_X():
     X, y = make_data(100_000, 50)
     Cs = np.logspace(-4, 4, 10)
     model = LogisticRegressionCV(Cs=Cs).fit(X, y)
-    train, test = list(StratifiedKFold().split(X, y))[3]
+    train, test = list(DEFAULT_FOLDS.split(X, y))[3]
     for i in (0, 1, 4, 9):
         alone = LogisticRegression(C=Cs[i], tol=1e-10).fit(X[train], y[train])
         assert model.scores_[3, 0, i] == pytest.approx(
@@ -88,6 +89,8 @@ def test_all_options_together(scoring):
             assert_allclose(model.coefs_paths_[fold, r, i], np.c_[alone.coef_, alone.intercept_], atol=1e-6)
             logs = alone.predict_log_proba(X[test], offset=given["offset"][test])
             counts = (given["sample_weight"] * [given["trials"] - y, y]).T[test]
+            if scoring is None:  # only the default score counts class weights
+                counts = counts * [1, 2]
             assert model.scores_[fold, r, i] == pytest.approx(np.average(logs, weights=counts))
     with pytest.raises(ValueError, match="offset"):
         model.predict(X)
@@ -283,3 +286,79 @@ def test_roc_auc_says_when_a_test_fold_has_one_class(counted):
     assert np.isfinite(model.scores_).all()
     with pytest.raises(ValueError, match="only one class"):
         model.score(X[3:], y[3:])
+
+
+def test_random_state_shuffles_the_folds():
+    X, y = make_data(203, classes=3)
+    seeded = LogisticRegressionCV(Cs=[1.0], cv=4, random_state=7).fit(X, y)
+    folds = StratifiedKFold(4, shuffle=True, random_state=7)
+    expected = cross_val_score(LogisticRegression(), X, y, cv=folds, scoring="neg_log_loss")
+    assert_allclose(seeded.scores_.ravel(), expected)
+    first, second = (
+        LogisticRegressionCV(Cs=[1.0], random_state=np.random.default_rng(1)).fit(X, y) for _ in range(2)
+    )
+    assert_array_equal(first.scores_, second.scores_)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_default_score_counts_class_weights_as_sample_weights(classes):
+    X, y = make_data(300, classes=classes)
+    weighted = LogisticRegressionCV(class_weight={0: 5}).fit(X, y)
+    expected = LogisticRegressionCV().fit(X, y, sample_weight=np.where(y == 0, 5, 1))
+    assert_allclose(weighted.scores_, expected.scores_)
+
+
+@pytest.mark.parametrize("l1_ratio", [0, 1])
+@pytest.mark.parametrize("n_rare", [1, 3])
+def test_without_refit_each_class_is_averaged_over_the_folds_that_have_it(n_rare, l1_ratio):
+    X, y = make_data(1500, 3)
+    site = np.arange(1500) % 3
+    for k in range(n_rare):  # with three, every fold lacks a class
+        y[np.flatnonzero(site == k)[:60]] = 2 + k
+    options = {"Cs": [1.0], "l1_ratios": [l1_ratio], "cv": [(site != k, site == k) for k in range(3)]}
+    model = LogisticRegressionCV(refit=False, **options).fit(X + 50, y)
+    # A rare class is half as common again in the folds that have it.
+    assert_allclose(model.predict_proba(X + 50).mean(axis=0)[2:], 0.06, atol=0.01)
+    assert (model.predict(X + 50) == y).mean() > 0.6
+
+
+def test_without_refit_a_fold_of_one_class_is_left_out():
+    X, y = make_data()
+    rows = np.arange(400)
+    cv = [(y == 0, y == 1), (rows < 300, rows >= 300)]
+    model = LogisticRegressionCV(Cs=[1.0], cv=cv, refit=False).fit(X, y)
+    assert_allclose(model.predict_proba(X), LogisticRegression().fit(X[:300], y[:300]).predict_proba(X))
+
+
+def test_without_refit_a_class_that_no_fold_has_draws_a_warning():
+    X, y = make_data()
+    y[-5:] = 2
+    with pytest.warns(UserWarning, match=r"classes \[2\].*refit=True"):
+        LogisticRegressionCV(Cs=[1.0], cv=TimeSeriesSplit(2), refit=False).fit(X, y)
+
+
+def test_folds_are_matched_by_column_and_level_not_by_name():
+    X, y = make_data(200, 2)
+    frame = pd.DataFrame({"a": np.where(X[:, 0] > 0, "b", "c"), "a=b": X[:, 1]})
+    model = LogisticRegressionCV(Cs=[1.0], cv=KFold(2)).fit(frame, y)
+    peer = linear_model.LogisticRegression(tol=1e-10)
+    peer.fit(np.c_[X[:, 0] > 0, X[:, 0] <= 0, X[:, 1]][100:], y[100:])
+    assert_allclose(model.coefs_paths_[0, 0, 0], np.c_[peer.coef_, peer.intercept_], atol=1e-5)
+
+
+@pytest.mark.parametrize("scoring", [None, "f1"])
+@pytest.mark.parametrize("form", ["table", "record batch", "bytes", "polars", "repeated labels"])
+def test_rows_are_taken_from_any_frame(form, scoring):
+    pa, pl = pytest.importorskip("pyarrow"), pytest.importorskip("polars")
+    X, y = make_data(120, 2)
+    frame = pd.DataFrame({"x": X[:, 0], "town": np.where(X[:, 1] > 0, "a", "b")})
+    views = pa.table({"x": X[:, 0], "town": pa.array(frame.town.tolist(), pa.string_view())})
+    given = {
+        "table": views,
+        "record batch": views.to_batches()[0],
+        "bytes": views.set_column(1, "town", views["town"].cast(pa.binary_view())),
+        "polars": pl.from_arrow(views),
+        "repeated labels": frame.set_axis([0, 0], axis=1),
+    }[form]
+    model = LogisticRegressionCV(Cs=CS, scoring=scoring)
+    assert_allclose(model.fit(given, y).scores_.copy(), model.fit(frame, y).scores_)

@@ -1,46 +1,42 @@
 """The estimator that chooses its penalty by cross-validation."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
-from fastlogreg.estimators.classifier import PREDICTED_WITH
+from fastlogreg.estimators.averaging import average_models, informative_folds
+from fastlogreg.estimators.classifier import is_learned
 from fastlogreg.estimators.diagnosis import warn_unless_converged
-from fastlogreg.estimators.fitting import (
-    centred,
-    fitted_attributes,
-    fitting,
-    uncentred,
+from fastlogreg.estimators.fitting import centred, fitted_attributes, fitting
+from fastlogreg.estimators.folds import splits
+from fastlogreg.estimators.path import at_Cs, check_Cs, check_storage, grid, path_settings
+from fastlogreg.estimators.routing import route, router_of
+from fastlogreg.estimators.scoring import (
+    FROM_MARGINS,
+    FoldScorer,
+    HeldOut,
+    held_out_model,
+    scorer_of,
+    with_positive_class,
+    with_score_weights,
 )
-from fastlogreg.estimators.folds import splits, training_fold
-from fastlogreg.estimators.path import at_Cs, check_Cs, check_storage, grid, path_settings, with_progress
-from fastlogreg.estimators.scoring import FROM_MARGINS, HeldOut, call_scorer, score_path, scorer_of
+from fastlogreg.estimators.search import Fits, Search
 from fastlogreg.estimators.settings import PENALTIES, Settings, require, require_flags, require_one_of
 from fastlogreg.estimators.summarising import Summarising
+from fastlogreg.estimators.used_columns import UsedColumns, scatter
 from fastlogreg.frames.encoder import Encoder
-from fastlogreg.inputs.arrays import check_length, check_weights
 from fastlogreg.inputs.batch import check_batch
 from fastlogreg.inputs.containers import refuse_dask
-from fastlogreg.inputs.labels import encode_labels
-from fastlogreg.inputs.outcomes import Outcomes
-from fastlogreg.messages import warn
+from fastlogreg.inputs.outcomes import weighted_outcomes
+from fastlogreg.messages import listing, warn
 from fastlogreg.objective.penalised_loss import Objective
-from fastlogreg.paths.continuation import Path
-from fastlogreg.problem import Problem, make_problem
+from fastlogreg.paths.grid import harmless_columns
+from fastlogreg.problem import make_problem
 from fastlogreg.solvers.driver import solve
-from fastlogreg.solvers.outcome import Result, Status
+from fastlogreg.solvers.outcome import History, Result, Status
 from fastlogreg.solvers.plan import Request
-
-
-class Search(NamedTuple):
-    """Arrays that begin with folds × l1_ratios × Cs."""
-
-    scores: np.ndarray
-    n_iter: np.ndarray
-    paths: np.ndarray  # then outputs × (features + 1)
-    converged: bool
 
 
 class LogisticRegressionCV(Summarising):
@@ -49,14 +45,16 @@ class LogisticRegressionCV(Summarising):
     Parameters
     ----------
     Cs : int or array, default=10
-        The values of C, or how many to spread over the range that matters for this data.
+        The values of C, or how many to spread over the range that matters for this data. Such a grid
+        grows while the best value lies at its weak end.
     l1_ratios : array, default=(0.0,)
         The values of `l1_ratio`.
     cv : int, splitter or iterable of (train, test) rows, default=None
-        A number gives stratified folds, not shuffled. None means 5.
+        A number gives stratified folds, shuffled by `random_state`. None means 5.
     scoring : str or callable, default=None
-        Higher is better. None chooses by "neg_log_loss". That, "accuracy", "roc_auc" and "neg_brier_score"
-        are built in; other names are scikit-learn's. A function is called as `scoring(model, X, y)`.
+        Higher is better. None chooses by the log-loss, with class weights counted. "neg_log_loss",
+        "accuracy", "roc_auc" and "neg_brier_score" are built in; other names are scikit-learn's. A function
+        is called as `scoring(model, X, y)`.
     one_standard_error : bool, default=False
         Take the smallest C whose mean score is within one standard error of the best.
     refit : bool, default=True
@@ -66,7 +64,9 @@ class LogisticRegressionCV(Summarising):
         "l1" and "l2" override `l1_ratios`.
     use_legacy_attributes : False
         Accepted for scikit-learn's sake.
-    fit_intercept, class_weight, solver, tol, max_iter, random_state, verbose, n_jobs
+    random_state : int or RandomState, default=None
+        Seeds the folds, and the shuffles of "sgd". None is a fixed seed, so fits are repeatable.
+    fit_intercept, class_weight, solver, tol, max_iter, verbose, n_jobs
         As in `LogisticRegression`.
     penalty_factor, bounds, standardize, encoder, dual, intercept_scaling
         As in `LogisticRegression`. Scales and encodings are learned from each fold's training rows.
@@ -77,11 +77,16 @@ class LogisticRegressionCV(Summarising):
     Cs_, l1_ratios_ : arrays
     scores_, n_iter_ : arrays of shape (n_folds, n_l1_ratios, n_Cs)
     coefs_paths_ : array of shape (n_folds, n_l1_ratios, n_Cs, len(coef_), n_coefficients + fit_intercept)
+    used_columns_, used_coefs_paths_ : arrays
+        Only if most columns of a wide sparse X are empty: the others, and `coefs_paths_` for those alone.
     converged_ : bool
         Whether every fit converged.
     coef_, intercept_, classes_, coef_names_, encoder_, feature_names_in_, n_features_in_, n_passes_
         As in `LogisticRegression`.
     """
+
+    # Under metadata routing, it is the splitter that asks for groups.
+    __metadata_request__fit = {"groups": False}
 
     def __init__(
         self,
@@ -141,73 +146,107 @@ class LogisticRegressionCV(Summarising):
         offset: Any = None,
         trials: Any = None,
         groups: Any = None,
+        **params: Any,
     ) -> Self:
         """Choose the penalty and fit. If an input is refused, the model stays as it was.
 
         Parameters
         ----------
         X, y, sample_weight, offset, trials
-            As in `LogisticRegression.fit`. `sample_weight` weights the scores too; `class_weight` does not.
+            As in `LogisticRegression.fit`. `sample_weight` weights the scores too.
         groups : array of shape (n_samples,), default=None
             Passed to a splitter such as scikit-learn's `GroupKFold`.
+        **params
+            For the splitter and the scorer, if scikit-learn's metadata routing is on.
         """
         require_flags(self, "refit", "one_standard_error", "use_legacy_attributes")
         require(not self.use_legacy_attributes, "use_legacy_attributes", True, "False")
-        Cs, ratios = check_Cs(self.Cs), self._l1_ratios()
+        Cs = check_Cs(self.Cs)
+        ratios = self._l1_ratios()
         scorer = scorer_of("neg_log_loss" if self.scoring is None else self.scoring)
         settings = path_settings(self, Cs, ratios[0])
+        routed = route(self, "fit", params, sample_weight, groups)
         refuse_dask(X, "LogisticRegressionCV", "Choose C on a sample of the rows.")
         batch = check_batch(X, y, sample_weight, offset, trials, groups)
-        problem = make_problem(batch, settings.reading)
-        loss = problem.loss
+        whole = make_problem(batch, settings.reading)
         outcomes = batch.outcomes
-        with fitting(loss) as history:
-            Cs = grid(Cs, problem, settings, ratios)
-            search = self._search(X, problem, outcomes, groups, settings, scorer, Cs, ratios)
-            folds = np.arange(len(search.scores))
-            at_ratio, at_C = self._choose(search.scores, Cs)
-            mean = search.paths[folds, at_ratio, at_C].mean(axis=0)
-            settings = replace(settings, C=float(Cs[at_C].mean()), l1_ratio=float(ratios[at_ratio].mean()))
-            coef = centred(loss, mean[:, :-1], mean[:, -1])
-            objective = Objective.of(loss, settings.penalty(problem))
-            if self.refit:
-                result = solve(objective, coef, settings.stop, Request(settings.solver), history)
-            else:
-                result = Result(coef, objective.evaluate(coef).value, Status.ESTIMATED, "average")
-                history.record([result.value])
-        attributes = fitted_attributes(problem, result, history)
+
+        if self.scoring is None:
+            scored = weighted_outcomes(outcomes, self.class_weight)
+        else:
+            scored = with_score_weights(outcomes, routed.scorer.get("sample_weight"), trials)
+        folds = splits(self, X, outcomes, scored.weights, routed.splitter)
+        used = UsedColumns.of(whole, settings)
+        fold_scorer = FoldScorer(scorer, X, used, scored, routed.scorer)
+        search = Search(X, used, outcomes.weights, folds, fold_scorer, ratios, self.verbose)
+        with fitting(used.problem.loss) as history:
+            n_harmless = harmless_columns(used.problem.loss)
+            fits = search.run(grid(Cs, used.problem, used.settings, ratios, n_harmless))
+            if isinstance(Cs, int):
+                search.grow(fits)
+            self._warn_of_folds(fits, used)
+            chosen, result = self._final_fit(fits, used, ratios, history)
+
+        attributes = fitted_attributes(used.problem, result, history)
         attributes |= {
-            "C_": settings.C,
-            "l1_ratio_": settings.l1_ratio,
-            "Cs_": Cs,
+            "C_": chosen.C,
+            "l1_ratio_": chosen.l1_ratio,
+            "Cs_": fits.Cs,
             "l1_ratios_": ratios,
-            "scores_": search.scores,
-            "n_iter_": search.n_iter,
-            "coefs_paths_": search.paths if self.fit_intercept else search.paths[..., :-1],
-            "converged_": search.converged and not result.has_failed,
+            "scores_": fits.scores,
+            "n_iter_": fits.n_iter,
+            "converged_": not (fits.last_failure or result.has_failed),
         }
+        paths = fits.paths if self.fit_intercept else fits.paths[..., :-1]
+        if used.columns is None:
+            attributes["coefs_paths_"] = paths
+        else:
+            attributes |= {
+                "coef_": used.widen(attributes["coef_"]),
+                "n_features_in_": whole.loss.n_features,
+                "used_columns_": used.columns,
+                "used_coefs_paths_": paths,
+            }
         self._adopt(attributes)
-        warn_unless_converged(problem, result, self.max_iter)
+        used.warn_unless_converged(result, self.max_iter)
         return self
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
-        """The score that `scoring` names; the accuracy if that is None."""
+    @cached_property
+    def coefs_paths_(self) -> np.ndarray:
+        """`fit` sets this, unless it dropped empty columns. Then it is filled out when it is first read."""
+        if not hasattr(self, "used_coefs_paths_"):
+            raise self._not_fitted()
+        paths = self.used_coefs_paths_
+        positions = self.used_columns_
+        width = self.n_features_in_
+        if paths.shape[-1] > len(positions):  # the intercept
+            positions = np.append(positions, width)
+            width += 1
+        check_storage(paths[..., 0].size * width, "Read `used_coefs_paths_` and `used_columns_` instead.")
+        return scatter(paths, positions, width)
+
+    def get_metadata_routing(self) -> Any:
+        """Return scikit-learn's `MetadataRouter`, with the requests of the splitter and the scorer."""
+        return router_of(self)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None, **params: Any) -> float:
+        """Return the score that `scoring` names, or the accuracy if that is None.
+
+        `params` are for the scorer, if scikit-learn's metadata routing is on.
+        """
+        routed = route(self, "score", params, sample_weight)
         if self.scoring is None:
             return super().score(X, y, sample_weight, offset=offset)
         refuse_dask(X, "A score other than the accuracy", "Compute the predictions, and score those.")
         self._check_fitted()
-        check_batch(X, y, sample_weight, offset, classes=np.asarray(self.classes_))
+        outcomes = check_batch(X, y, sample_weight, offset, classes=np.asarray(self.classes_)).outcomes
         if not isinstance(scorer := scorer_of(self.scoring), str):
-            fitted = {name: getattr(self, name) for name in ("coef_", "intercept_", *PREDICTED_WITH)}
-            return call_scorer(scorer, X, y, sample_weight, self.n_jobs, offset_=offset, **fitted)
+            fitted = {name: value for name, value in vars(self).items() if is_learned(name)}
+            model = held_out_model(self.C_, self.l1_ratio_, self.n_jobs, offset_=offset, **fitted)
+            return float(with_positive_class(scorer, self.classes_)(model, X, y, **routed.scorer))
         margins = self.decision_function(X, offset=offset)
-        (labels, codes), known = encode_labels(y), np.asarray(self.classes_).tolist()
-        check_length(codes, len(margins), "y")
-        if unknown := [label for label in labels.tolist() if label not in known]:
-            raise ValueError(f"y has the labels {unknown}, but the model's classes are {known}.")
-        codes = np.array([known.index(label) for label in labels.tolist()])[codes]
-        truth = HeldOut(np.arange(len(codes)), codes, check_weights(sample_weight, len(codes)), None)
-        return FROM_MARGINS[scorer](margins.reshape(len(codes), -1), truth)
+        truth = HeldOut(np.arange(len(margins)), outcomes.labels, outcomes.weights, None)
+        return FROM_MARGINS[scorer](margins.reshape(len(margins), -1), truth)
 
     def _settings(self) -> Settings:
         return Settings.of(self, self.C_, self.l1_ratio_)
@@ -226,63 +265,50 @@ class LogisticRegressionCV(Summarising):
             warn(f"l1_ratios is only used when penalty is 'elasticnet' or 'auto'. Got {self.penalty!r}.")
         return fixed
 
-    def _search(
-        self,
-        X: Any,
-        problem: Problem,
-        outcomes: Outcomes,
-        groups: Any,
-        settings: Settings,
-        scorer: str | Callable[..., float],
-        Cs: np.ndarray,
-        ratios: np.ndarray,
-    ) -> Search:
-        whole: Any = problem.loss
-        shape, rising = (len(ratios), len(Cs)), np.argsort(Cs, kind="stable")
-        scores, n_iter, paths, failed_Cs, failure = [], [], [], [], None
-        guides: dict[int, np.ndarray] = {}
-        for number, (counts, test) in enumerate(splits(self.cv, X, outcomes, groups)):
-            check_storage(max(number + 1, 2) * len(ratios) * len(Cs) * whole.n_coefficients)
-            fold = training_fold(X, problem, settings, counts, outcomes.weights)
-            loss, truth = fold.problem.loss, HeldOut.of(test, outcomes, whole.target.offsets)
-            scores.append(np.empty(shape))
-            n_iter.append(np.empty(shape, np.int32))
-            paths.append(np.zeros((*shape, whole.n_outputs, whole.n_features + 1)))
-            for r, ratio in enumerate(ratios):
-                unit = replace(fold.settings, l1_ratio=ratio).penalty(fold.problem)
-                # Under L1 the folds differ in which coefficients are zero, so one is a poor guide to another.
-                guide = guides.get(r) if fold.problem.encoder is problem.encoder and not ratio else None
-                stages = Path(loss, unit, settings.stop, Request(settings.solver)).follow(Cs[rising], guide)
-                found = np.empty((len(Cs), loss.n_outputs, loss.n_features + 1))
-                coefs, intercepts = np.empty_like(found[..., :-1]), np.empty_like(found[..., -1])
-                for k, stage in enumerate(with_progress(stages, len(Cs), self.verbose, f"fold {number}")):
-                    i, found[k] = rising[k], stage.result.coef
-                    (coefs[i], intercepts[i]), n_iter[-1][r, i] = (
-                        uncentred(loss, found[k]),
-                        stage.n_iterations,
-                    )
-                    if stage.result.has_failed:
-                        failed_Cs.append(Cs[i])
-                        failure = fold.problem, stage.result
-                guides[r] = found
-                scores[-1][r] = score_path(scorer, X, fold.problem, truth, coefs, intercepts, self.n_jobs)
-                paths[-1][r][..., :-1][..., fold.shared] = coefs[..., fold.own]
-                paths[-1][r][..., -1] = intercepts
-        require(scores, "cv", self.cv, "a source of at least one fold (a generator can be used only once)")
-        if failure:
-            warn_unless_converged(*failure, self.max_iter, f" in a fold{at_Cs(failed_Cs)}")
-        return Search(np.array(scores), np.array(n_iter), np.array(paths), not failure)
+    def _warn_of_folds(self, fits: Fits, used: UsedColumns) -> None:
+        """Warn of the folds' fits that failed, and of classes that an averaged model cannot predict."""
+        if fits.last_failure:
+            problem, result = fits.last_failure
+            where = f" in a fold{at_Cs(fits.failed_Cs)}"
+            if used.columns is None:  # the fold may have columns of its own
+                warn_unless_converged(problem, result, self.max_iter, where)
+            else:
+                used.warn_unless_converged(result, self.max_iter, where)
+        is_learned_in_a_fold = fits.has_class[fits.has_class.sum(axis=1) >= 2].any(axis=0)
+        is_lost = (used.problem.loss.class_totals > 0) & ~is_learned_in_a_fold
+        if not self.refit and is_lost.any():
+            warn(
+                f"No fold learned to tell the classes [{listing(used.problem.classes[is_lost].tolist())}] "
+                "from others, so the average of the folds cannot. Use refit=True, or other folds."
+            )
 
-    def _choose(self, scores: np.ndarray, Cs: np.ndarray) -> tuple[Any, Any]:
-        """Positions among the l1_ratios and the Cs: one pair for all folds, or one for each."""
-        means = scores.mean(axis=0)
-        if np.isnan(means).all():
-            raise ValueError("Every mean score is NaN. Check that `scoring` is defined on every fold.")
-        if not self.refit and not self.one_standard_error:
-            return np.unravel_index(np.nanargmax(scores.reshape(len(scores), -1), axis=1), means.shape)
-        at_ratio, at_C = np.unravel_index(np.nanargmax(means), means.shape)
+    def _final_fit(
+        self, fits: Fits, used: UsedColumns, ratios: np.ndarray, history: History
+    ) -> tuple[Settings, Result]:
+        """Return the chosen settings, and the folds' average or the fit that starts from it."""
+        loss = used.problem.loss
+        folds = informative_folds(fits.has_class)
+        at_ratio, at_C = self._choose(fits, folds)
+        C = float(fits.Cs[at_C].mean())
+        settings = replace(used.settings, C=C, l1_ratio=float(ratios[at_ratio].mean()))
+        objective = Objective.of(loss, settings.penalty(used.problem))
+        mean = average_models(fits.paths[folds, at_ratio, at_C], fits.has_class[folds])
+        coef = objective.penalty.clip(centred(loss, mean[:, :-1], mean[:, -1]))
+        if self.refit:
+            return settings, solve(objective, coef, settings.stop, Request(settings.solver), history)
+        result = Result(coef, objective.evaluate(coef).value, Status.ESTIMATED, "average")
+        history.record([result.value])
+        return settings, result
+
+    def _choose(self, fits: Fits, folds: np.ndarray) -> tuple[Any, Any]:
+        """Return positions among the l1_ratios and the Cs: one pair for all, or one for each of `folds`."""
+        at_ratio, at_C = fits.best()
         if self.one_standard_error:
-            error = scores[:, at_ratio, at_C].std() / np.sqrt(max(1, len(scores) - 1))
-            close = np.flatnonzero(means[at_ratio] >= means[at_ratio, at_C] - error)
-            at_C = close[Cs[close].argmin()]
-        return at_ratio, at_C
+            scores = fits.scores[:, at_ratio]
+            means = scores.mean(axis=0)
+            error = scores[:, at_C].std() / np.sqrt(max(1, len(scores) - 1))
+            close = np.flatnonzero(means >= means[at_C] - error)
+            return at_ratio, close[fits.Cs[close].argmin()]
+        if self.refit:
+            return at_ratio, at_C
+        return np.divmod(np.nanargmax(fits.scores[folds].reshape(len(folds), -1), axis=1), len(fits.Cs))

@@ -1,12 +1,13 @@
 """Cross-validation's folds: which rows they hold, and the problem that each one poses."""
 
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Sized
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from fastlogreg.estimators.settings import Settings, is_whole, per_coefficient, require
+from fastlogreg.estimators.settings import Settings, is_whole, require, schedule_of
+from fastlogreg.estimators.used_columns import settings_for
 from fastlogreg.frames.encoder import Encoder
 from fastlogreg.inputs.arrays import check_length, check_matrix
 from fastlogreg.inputs.outcomes import Outcomes
@@ -14,6 +15,7 @@ from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.problem import Problem, Reading
 
 USUAL_FOLDS = 5
+KINDS_OF_CV = "a number of folds, a splitter, or pairs of training and test rows"
 
 
 class Split(NamedTuple):
@@ -21,31 +23,47 @@ class Split(NamedTuple):
     test: np.ndarray
 
 
-def splits(cv: Any, X: Any, outcomes: Outcomes, groups: Any) -> Iterator[Split]:
-    """From a number of folds, a splitter, or pairs of training and test rows."""
+def splits(
+    model: Any, X: Any, outcomes: Outcomes, score_weights: np.ndarray | None, params: dict[str, Any]
+) -> list[Split]:
+    """Return the folds of `model.cv`, without the test rows that have no weight in the score.
+
+    `params` are for a splitter.
+    """
+    weights = outcomes.weights
+    n_rows = len(outcomes.labels)
+    found = []
+    for fold, pair in enumerate(pairs_of_rows(model, X, outcomes, params)):
+        require(isinstance(pair, Sized) and len(pair) == 2, "cv", pair, KINDS_OF_CV)
+        train, test = (row_numbers(rows, n_rows, fold) for rows in pair)
+        test = test if score_weights is None else test[score_weights[test] > 0]
+        if not len(test) or not (len(train) if weights is None else weights[train].any()):
+            raise ValueError(f"Fold {fold} of cv has no training rows, or no test rows, with any weight.")
+        counts = np.bincount(train, minlength=n_rows)
+        found.append(Split(counts.astype(np.min_scalar_type(counts.max())), test))
+    require(found, "cv", model.cv, "a source of at least one fold (a generator can be used only once)")
+    return found
+
+
+def pairs_of_rows(model: Any, X: Any, outcomes: Outcomes, params: dict[str, Any]) -> Iterable[Any]:
+    """Return the training and test rows of each fold, from a number, a splitter, or such pairs."""
     classes, labels, weights = outcomes
-    n_rows = len(labels)
     strata = (labels > labels.mean()).view(np.uint8) if labels.dtype.kind == "f" else labels
+    cv = model.cv
     is_splitter = hasattr(cv, "split") and not isinstance(cv, str)
-    if groups is not None:
-        check_length(groups, n_rows, "groups")
+    if "groups" in params:
+        check_length(params["groups"], len(labels), "groups")
         require(
             is_splitter, "cv", cv, "a splitter that takes groups, such as GroupKFold, if groups are given"
         )
-    cv = USUAL_FOLDS if cv is None else cv
-    if is_whole(cv):
-        fold_of = stratified_folds(strata, weights, cv)
-        yield from (Split(fold_of != fold, np.flatnonzero(fold_of == fold)) for fold in range(cv))
-        return
-    expected = "a number of folds, a splitter, or pairs of training and test rows"
-    require(is_splitter or (np.iterable(cv) and not isinstance(cv, str)), "cv", cv, expected)
-    for fold, pair in enumerate(cv.split(X, classes[strata], groups) if is_splitter else cv):
-        require(isinstance(pair, Sized) and len(pair) == 2, "cv", pair, expected)
-        train, test = (row_numbers(rows, n_rows, fold) for rows in pair)
-        test = test if weights is None else test[weights[test] > 0]
-        if not len(test) or not (len(train) if weights is None else weights[train].any()):
-            raise ValueError(f"Fold {fold} of cv has no training rows, or no test rows, with any weight.")
-        yield Split(np.bincount(train, minlength=n_rows), test)
+    if is_splitter:
+        return cv.split(X, classes[strata], **params)
+    if cv is None or is_whole(cv):
+        n_folds = USUAL_FOLDS if cv is None else cv
+        fold_of = stratified_folds(strata, weights, n_folds, schedule_of(model).seed)
+        return ((fold_of != fold, fold_of == fold) for fold in range(n_folds))
+    require(np.iterable(cv) and not isinstance(cv, str), "cv", cv, KINDS_OF_CV)
+    return cv
 
 
 def row_numbers(given: Any, n_rows: int, fold: int) -> np.ndarray:
@@ -60,18 +78,20 @@ def row_numbers(given: Any, n_rows: int, fold: int) -> np.ndarray:
     return rows.astype(np.intp, copy=False)
 
 
-def stratified_folds(strata: np.ndarray, weights: np.ndarray | None, n_folds: int) -> np.ndarray:
-    """Each row's fold, as scikit-learn's unshuffled StratifiedKFold has it; -1 for a row without weight."""
+def stratified_folds(strata: np.ndarray, weights: np.ndarray | None, n_folds: int, seed: int) -> np.ndarray:
+    """Return each row's fold, as scikit-learn's shuffled StratifiedKFold has it; -1 if it has no weight."""
     used = np.arange(len(strata)) if weights is None else np.flatnonzero(weights)
     expected = f"at least 2 folds, and no more than there are rows with weight (n_samples={len(used)})"
     require(2 <= n_folds <= len(used), "cv", n_folds, expected)
     ordered = used[np.argsort(strata[used], kind="stable")]
     members = np.split(ordered, np.flatnonzero(np.diff(strata[ordered])) + 1)
-    fold_of, dealt = np.full(len(strata), -1, np.int32), 0
+    generator = np.random.RandomState(seed % 2**32)  # its stream is the same in every version of NumPy
+    fold_of = np.full(len(strata), -1, np.int32)
+    dealt = 0
     for rows in sorted(members, key=lambda rows: rows[0]):
-        # Dealing rows out like cards gives each fold's share; the fold then takes consecutive ones.
+        # Dealing rows out like cards gives the number that each fold gets.
         sizes = len(rows) // n_folds + ((np.arange(n_folds) - dealt) % n_folds < len(rows) % n_folds)
-        fold_of[rows] = np.repeat(np.arange(n_folds), sizes)
+        fold_of[rows] = generator.permutation(np.repeat(np.arange(n_folds), sizes))
         dealt += len(rows)
     return fold_of
 
@@ -105,13 +125,9 @@ def training_fold(
     found = np.array([position.get(key, -1) for key in encoder.output_keys()])
     # A column that only the fold has, for its rare levels, is treated like the first of its kin.
     like = np.where(found < 0, np.searchsorted(learned.source_, encoder.source_), found)
-    if settings.penalty_factor is not None:
-        factors = per_coefficient(settings.penalty_factor, whole, "penalty_factor", 1.0)
-        settings = replace(settings, penalty_factor=factors[like])
-    if settings.bounds is not None:
-        settings = replace(settings, bounds=[side[like] for side in settings.limits(whole)])
     own = np.flatnonzero(found >= 0)
-    return Fold(replace(whole, loss=loss, encoder=encoder), settings, own, found[own])
+    problem = replace(whole, loss=loss, encoder=encoder)
+    return Fold(problem, settings_for(like, settings, whole), own, found[own])
 
 
 def fold_encoder(X: Any, learned: Encoder, reading: Reading, weights: np.ndarray) -> Encoder:

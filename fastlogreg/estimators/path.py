@@ -1,20 +1,21 @@
 """The regularization path."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
-from fastlogreg.estimators.diagnosis import warn_unless_converged
 from fastlogreg.estimators.fitting import fitting, uncentred
 from fastlogreg.estimators.logistic import LogisticRegression
 from fastlogreg.estimators.settings import Settings, coefficient_names, is_whole, require, resolve_penalty
+from fastlogreg.estimators.used_columns import UsedColumns
 from fastlogreg.inference.likelihood import saturated_loss
 from fastlogreg.out_of_core.sources import read_source
 from fastlogreg.paths.continuation import Path
-from fastlogreg.paths.grid import useful_range
+from fastlogreg.paths.grid import spread, useful_ranges
 from fastlogreg.problem import LARGEST_TABLE, Problem
 from fastlogreg.solvers.outcome import Status
 from fastlogreg.solvers.plan import Request
@@ -30,7 +31,8 @@ class RegularizationPath:
     Attributes
     ----------
     Cs : array of shape (n_Cs,)
-    coefs : array of shape (n_Cs, n_coefficients), sparse (CSR) if there is an L1 penalty
+    coefs : array of shape (n_Cs, n_coefficients)
+        Sparse (CSR) if there is an L1 penalty, or if most columns of a wide sparse X are empty.
         With more than two classes, a row holds each class's coefficients in turn.
     intercepts : array of shape (n_Cs,), or (n_Cs, n_classes) with more than two classes
     n_nonzero, deviance, converged : arrays of shape (n_Cs,)
@@ -45,9 +47,14 @@ class RegularizationPath:
     n_nonzero: np.ndarray
     deviance: np.ndarray
     converged: np.ndarray
-    coef_names: np.ndarray
     classes: np.ndarray
     n_passes: float
+    _make_names: Callable[[], np.ndarray] = field(repr=False)
+
+    @cached_property
+    def coef_names(self) -> np.ndarray:
+        """The names are made when first read, since millions of them take longer than the fits."""
+        return self._make_names()
 
 
 def regularization_path(
@@ -79,29 +86,33 @@ def regularization_path(
         raise ValueError(f"regularization_path takes no {clashing}: its penalty is set by Cs and l1_ratio.")
     model, Cs = LogisticRegression(**params), check_Cs(Cs)
     settings = path_settings(model, Cs, resolve_penalty("auto", 1.0, l1_ratio)[1])
-    problem = read_source(X, y, settings.reading, sample_weight, offset, trials)
-    loss, sparse = problem.loss, settings.l1_ratio > 0
+    used = UsedColumns.of(read_source(X, y, settings.reading, sample_weight, offset, trials), settings)
+    problem = used.problem
+    settings = used.settings
+    loss = problem.loss
+    sparse = settings.l1_ratio > 0 or used.columns is not None
     coefs: list[Any] = []
     intercepts, losses, converged, failure = [], [], [], None
     with fitting(loss) as history:
         Cs = grid(Cs, problem, settings, [settings.l1_ratio])
-        check_storage(0 if sparse else len(Cs) * loss.n_coefficients)
+        check_storage(0 if settings.l1_ratio else len(Cs) * loss.n_coefficients)
         rising = np.argsort(Cs, kind="stable")
         stages = Path(loss, settings.penalty(problem), settings.stop, Request(settings.solver)).follow(
             Cs[rising]
         )
         for result, _, loss_value in with_progress(stages, len(Cs), model.verbose):
             coef, intercept = uncentred(loss, result.coef)
-            coefs.append(nonzeros(coef.ravel()) if sparse else coef.ravel())
+            coefs.append(nonzeros(coef, used) if sparse else coef.ravel())
             intercepts.append(intercept if len(intercept) > 1 else intercept[0])
             losses.append(loss.evaluate(result.coef).value if loss_value is None else loss_value)
             converged.append(result.status is Status.CONVERGED)
             failure = failure if converged[-1] else result
     if failure:
-        warn_unless_converged(problem, failure, model.max_iter, at_Cs(Cs[rising][~np.array(converged)]))
+        used.warn_unless_converged(failure, model.max_iter, at_Cs(Cs[rising][~np.array(converged)]))
     given = np.argsort(rising)
     coefs = [coefs[i] for i in given]
-    table: Any = stacked(coefs, loss.n_outputs * loss.n_features) if sparse else np.array(coefs)
+    width = used.whole.loss.n_features
+    table: Any = stacked(coefs, loss.n_outputs * width) if sparse else np.array(coefs)
     return RegularizationPath(
         Cs,
         table,
@@ -109,15 +120,20 @@ def regularization_path(
         np.diff(table.indptr) if sparse else np.count_nonzero(table, axis=1),
         2 * (np.array(losses)[given] - saturated_loss(y, sample_weight, trials, model.class_weight)),
         np.array(converged)[given],
-        coefficient_names(problem.encoder, loss.n_features),
         problem.classes,
         history.n_passes,
+        partial(coefficient_names, problem.encoder, width),
     )
 
 
-def nonzeros(coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def nonzeros(coef: np.ndarray, used: UsedColumns) -> tuple[np.ndarray, np.ndarray]:
+    """Return the values of one model that are not zero, and their positions in a row of `coefs`."""
     where = np.flatnonzero(coef != 0)
-    return coef[where], where
+    values = coef.ravel()[where]
+    if used.columns is None:
+        return values, where
+    outputs, features = np.divmod(where, len(used.columns))
+    return values, outputs * used.whole.loss.n_features + used.columns[features]
 
 
 def stacked(lines: list[tuple[np.ndarray, np.ndarray]], width: int) -> sp.csr_array:
@@ -137,11 +153,11 @@ def check_Cs(Cs: Any) -> int | np.ndarray:
     return values.astype(np.float64)
 
 
-def check_storage(n_numbers: int) -> None:
+def check_storage(n_numbers: int, remedy: str = "Use fewer values of C, or fewer columns.") -> None:
+    """Raise ValueError if paths of this many numbers are too large to hold."""
     if n_numbers > LARGEST_TABLE:
         raise ValueError(
-            f"The paths would hold {n_numbers:,} coefficients, and the limit is {LARGEST_TABLE:,}. "
-            "Use fewer values of C."
+            f"The paths would hold {n_numbers:,} coefficients, and the limit is {LARGEST_TABLE:,}. {remedy}"
         )
 
 
@@ -151,13 +167,18 @@ def path_settings(model: Any, Cs: int | np.ndarray, l1_ratio: float) -> Settings
 
 
 def grid(
-    Cs: int | np.ndarray, problem: Problem, settings: Settings, l1_ratios: Iterable[float]
+    Cs: int | np.ndarray,
+    problem: Problem,
+    settings: Settings,
+    l1_ratios: Iterable[float],
+    n_harmless: int = 0,
 ) -> np.ndarray:
+    """Return the values of C that the user listed, or the given number of them that suit the data."""
     if not isinstance(Cs, int):
         return Cs
     units = (replace(settings, l1_ratio=ratio).penalty(problem) for ratio in l1_ratios)
-    ends = [useful_range(problem.loss, unit, settings.stop) for unit in units]
-    return np.geomspace(np.min(ends), np.max(ends), Cs)
+    ranges = [part for unit in units for part in useful_ranges(problem.loss, unit, settings.stop, n_harmless)]
+    return spread(ranges, Cs)
 
 
 def with_progress(fits: Iterable[Any], total: int, verbose: int, title: str = "fastlogreg") -> Iterable[Any]:

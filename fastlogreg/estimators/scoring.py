@@ -1,18 +1,22 @@
 """Scores of a path's models on rows that they were not fitted to."""
 
-from collections.abc import Callable, Iterator
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import scipy.sparse as sp
 from scipy.special import expit, log_softmax, softmax
 
 from fastlogreg.compat import HAS_SKLEARN
 from fastlogreg.design.prediction import predict_rows
 from fastlogreg.estimators.logistic import LogisticRegression
+from fastlogreg.estimators.rows import take_metadata, take_rows
 from fastlogreg.estimators.settings import require
+from fastlogreg.estimators.used_columns import UsedColumns
 from fastlogreg.functions import elementwise
-from fastlogreg.inputs.containers import is_frame
+from fastlogreg.inputs.arrays import check_weights
 from fastlogreg.inputs.outcomes import Outcomes
 from fastlogreg.kernels.link import MARGINS
 from fastlogreg.metrics import roc_auc
@@ -94,10 +98,46 @@ def scorer_of(scoring: Any) -> str | Callable[..., float]:
     return get_scorer(scoring)
 
 
-def take_rows(X: Any, rows: np.ndarray) -> Any:
-    if is_frame(X):
-        return X.take(rows) if hasattr(X, "take") else X[rows]
-    return X.tocsr()[rows] if sp.issparse(X) else np.asarray(X)[rows]
+def metric_parameters(scorer: Any) -> Mapping[str, inspect.Parameter]:
+    """Return the parameters of the metric behind a scikit-learn scorer. Any other function has none."""
+    return inspect.signature(scorer._score_func).parameters if hasattr(scorer, "_score_func") else {}
+
+
+def with_defaults(scorer: Any, **defaults: Any) -> Any:
+    """Return a copy of a scikit-learn scorer that passes these to its metric, unless it has its own."""
+    scorer = copy.copy(scorer)
+    scorer._kwargs = defaults | scorer._kwargs
+    return scorer
+
+
+def with_positive_class(scorer: Any, classes: np.ndarray) -> Any:
+    """Return the scorer with the second of two classes as positive, if its default, 1, is neither."""
+    if len(classes) == 2 and "pos_label" in metric_parameters(scorer) and 1 not in classes.tolist():
+        return with_defaults(scorer, pos_label=classes[-1])
+    return scorer
+
+
+def for_folds(scorer: Any, classes: np.ndarray) -> Any:
+    """Return the scorer as scikit-learn's `LogisticRegressionCV` prepares it.
+
+    A test fold may lack a class, so a metric that takes `labels` is told them all. The second of two is then
+    the positive one.
+    """
+    parameters = metric_parameters(scorer)
+    if "labels" not in parameters:
+        return with_positive_class(scorer, classes)
+    if len(classes) == 2 and "pos_label" in parameters:
+        return with_defaults(scorer, labels=classes, pos_label=classes[-1])
+    return with_defaults(scorer, labels=classes)
+
+
+def with_score_weights(outcomes: Outcomes, sample_weight: Any, trials: Any) -> Outcomes:
+    """Return the outcomes under the scorer's sample weights, which metadata routing can make other ones."""
+    weights = check_weights(sample_weight, len(outcomes.labels))
+    counts = check_weights(trials, len(outcomes.labels), "trials")
+    if counts is not None:
+        weights = counts if weights is None else counts * weights
+    return outcomes._replace(weights=weights)
 
 
 class HeldOutModel(LogisticRegression):
@@ -109,33 +149,53 @@ class HeldOutModel(LogisticRegression):
         return super()._predict(X, self.offset_ if offset is None else offset, kind)
 
 
-def call_scorer(
-    scorer: Callable[..., float], X: Any, y: Any, weights: Any, n_jobs: int | None, **fitted: Any
-) -> float:
-    model = HeldOutModel(n_jobs=n_jobs)
+def held_out_model(C: float, l1_ratio: float, n_jobs: int | None, **fitted: Any) -> HeldOutModel:
+    """Return a model for a scorer, with this penalty and these fitted attributes."""
+    model = HeldOutModel(C=C, l1_ratio=l1_ratio, n_jobs=n_jobs)
     model._adopt(fitted)
-    return float(scorer(model, X, y) if weights is None else scorer(model, X, y, sample_weight=weights))
+    return model
 
 
-def score_path(
-    scorer: str | Callable[..., float],
-    X: Any,
-    fold: Problem,
-    truth: HeldOut,
-    coefs: np.ndarray,
-    intercepts: np.ndarray,
-    n_jobs: int | None,
-) -> list[float]:
-    """The score of each model in `coefs`, which is models × outputs × features."""
-    if isinstance(scorer, str):
-        return [FROM_MARGINS[scorer](m, truth) for m in path_margins(X, fold, truth, coefs, intercepts)]
-    X, y = take_rows(X, truth.rows), fold.classes[truth.codes]
-    offsets = truth.offsets[:, 0] if truth.offsets is not None and coefs.shape[1] == 1 else truth.offsets
-    shared = {"classes_": fold.classes, "encoder_": fold.encoder, "offset_": offsets}
-    return [
-        call_scorer(scorer, X, y, truth.weights, n_jobs, coef_=coef, intercept_=intercept, **shared)
-        for coef, intercept in zip(coefs, intercepts, strict=True)
-    ]
+@dataclass(frozen=True)
+class FoldScorer:
+    """Scores the models of any fold on its test rows."""
+
+    scorer: str | Callable[..., float]  # as `scorer_of` returns it
+    X: Any
+    used: UsedColumns
+    outcomes: Outcomes  # of all rows, with the weights that count in the score
+    params: dict[str, Any]  # the scorer's keyword arguments, for all rows; `outcomes` overrides the weights
+
+    def score_path(
+        self,
+        fold: Problem,
+        test: np.ndarray,
+        coefs: np.ndarray,
+        intercepts: np.ndarray,
+        Cs: np.ndarray,
+        l1_ratio: float,
+    ) -> list[float]:
+        """Return the score of each model in `coefs`, which is Cs × outputs × features."""
+        loss: Any = fold.loss
+        truth = HeldOut.of(test, self.outcomes, loss.target.offsets)
+        if isinstance(self.scorer, str):
+            all_margins = path_margins(self.X, fold, truth, coefs, intercepts)
+            return [FROM_MARGINS[self.scorer](margins, truth) for margins in all_margins]
+
+        scorer = for_folds(self.scorer, fold.classes)
+        X = take_rows(self.X, truth.rows)
+        y = fold.classes[truth.codes]
+        params = take_metadata(self.params, truth.rows, len(self.outcomes.labels))
+        if truth.weights is not None:
+            params["sample_weight"] = truth.weights
+        offsets = truth.offsets[:, 0] if truth.offsets is not None and loss.n_outputs == 1 else truth.offsets
+        shared = {"classes_": fold.classes, "encoder_": fold.encoder, "offset_": offsets}
+        n_jobs = self.used.settings.reading.n_jobs
+        scores = []
+        for C, coef, intercept in zip(Cs.tolist(), coefs, intercepts, strict=True):
+            fitted = shared | {"coef_": self.used.widen(coef), "intercept_": intercept}
+            scores.append(float(scorer(held_out_model(C, l1_ratio, n_jobs, **fitted), X, y, **params)))
+        return scores
 
 
 def path_margins(
