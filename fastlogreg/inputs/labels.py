@@ -1,7 +1,5 @@
 """Labels of any type, as sorted classes and small integer codes."""
 
-from decimal import Decimal
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -81,14 +79,14 @@ def plain_spelling(label: Any) -> str:
 
 
 def has_fractions(values: np.ndarray) -> bool:
-    """Return whether any value is a number that is not whole."""
+    """Return whether any value is a float that is not whole."""
     if values.dtype == object:
-        return any(isinstance(value, Real | Decimal) and value % 1 != 0 for value in values.flat)
+        return any(isinstance(value, float | np.floating) and value % 1 != 0 for value in values.flat)
     return values.dtype.kind == "f" and bool((values != np.floor(values)).any())
 
 
 def refuse_continuous(classes: np.ndarray) -> None:
-    """Raise ValueError if a class is a number with a fraction."""
+    """Raise ValueError if a class is a float with a fraction."""
     if has_fractions(classes):
         raise ValueError(
             "Unknown label type: y holds continuous values, not classes. To fit fractional outcomes or soft "
