@@ -10,6 +10,11 @@ from numpy.testing import assert_allclose
 
 from fastlogreg import ConvergenceWarning, LogisticRegression, LogisticRegressionCV, regularization_path
 from fastlogreg.objective.interface import HESSIAN_LIMIT
+from fastlogreg.objective.penalty import Penalty
+from fastlogreg.out_of_core.sources import read_source
+from fastlogreg.problem import Reading
+from fastlogreg.solvers.subproblem.cholesky import with_ridge
+from fastlogreg.solvers.subproblem.refined_factor import ExactHessian, refined_factor
 from tests.exact import Objective
 from tests.known_optima import KINDS, PENALTIES, ROUTES, make_problem
 from tests.promise import draw_labels, optimal_fit, quiet_fit
@@ -212,3 +217,16 @@ def test_exactly_collinear_columns_among_thousands_of_levels(sort):
     rates = (np.bincount(levels, y) / np.bincount(levels))[levels]
     least = -np.log(np.where(y, rates, 1 - rates)).sum()
     assert loss(quiet_fit(X, y, C=np.inf), X, y) == pytest.approx(least, rel=1e-6)
+
+
+@pytest.mark.parametrize("margin", [-20, -25, -30])
+def test_many_copies_of_a_column_in_a_saturated_row_have_a_reliable_factor(margin):
+    """Such copies are common in bags of words, and an unreliable factor made their L1 fits warn."""
+    X = np.c_[np.random.default_rng(0).normal(size=(200, 3)), np.tile(np.arange(200)[:, None] == 0, 20)]
+    loss = read_source(X, np.arange(200) % 2, Reading()).loss
+    penalty = Penalty.on_features(23, 5e-3, 0.0)
+    hessian = loss.evaluate(np.r_[np.zeros(3), np.full(20, margin / 20), 0][None]).hessian
+    matrix = with_ridge(hessian.matrix(), penalty)
+    factor = refined_factor(matrix, np.arange(24), penalty, ExactHessian(hessian, loss.centre, 77.0))
+    assert factor.is_reliable
+    assert_allclose(factor.lower @ factor.lower.T, matrix[np.ix_(factor.order, factor.order)], atol=1e-12)

@@ -87,8 +87,12 @@ def refined_factor(
             return elimination.with_null_directions()
         # Pivots are judged by the loss alone. The penalty's curvature could hide a null direction among them.
         pivots, rank = reliable_pivots(of_loss, magnitudes)
-        is_reliable = rounds_left > 1 or rank == len(pivots)
-        elimination.accept(of_loss + of_penalty, pivots, rank if is_reliable else len(pivots))
+        if rounds_left == 1 and rank < len(pivots):
+            # Many copies of one penalised column take a round each, but the penalty makes their pivots sound.
+            pivots, rank = reliable_pivots(of_loss + of_penalty, magnitudes + of_penalty.diagonal())
+            is_reliable = rank == len(pivots)
+            rank = len(pivots)
+        elimination.accept(of_loss + of_penalty, pivots, rank)
     return RefinedFactor(elimination.order, elimination.R.T, np.empty((0, len(matrix))), is_reliable)
 
 
