@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, Self
 
@@ -28,10 +28,10 @@ class RowError(ValueError):
         return type(self), (self.before, self.row, self.after)
 
 
-def listing(names: Sequence[Any]) -> str:
+def listing(names: Sequence[Any], show: Callable[[Any], str] = repr) -> str:
     """Format the first few names for a message."""
     more = len(names) - _NAMES_IN_MESSAGE
-    return ", ".join(map(repr, names[:_NAMES_IN_MESSAGE])) + (f" and {more} more" if more > 0 else "")
+    return ", ".join(map(show, names[:_NAMES_IN_MESSAGE])) + (f" and {more} more" if more > 0 else "")
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -8,9 +8,14 @@ import numpy as np
 from fastlogreg.frames.encoder import Encoder
 from fastlogreg.inputs.arrays import check_matrix, check_offsets
 from fastlogreg.inputs.batch import CheckedBatch
-from fastlogreg.inputs.classes import check_class_sizes, check_class_weights, warn_of_misspellings
+from fastlogreg.inputs.classes import (
+    check_class_sizes,
+    check_class_totals,
+    refuse_one_class,
+    warn_of_misspellings,
+)
 from fastlogreg.inputs.containers import is_frame
-from fastlogreg.inputs.counts import Evidence, refuse_rates
+from fastlogreg.inputs.counts import CountEvidence, refuse_rates
 from fastlogreg.inputs.outcomes import weighted_outcomes
 from fastlogreg.objective.interface import Loss
 from fastlogreg.objective.memory_loss import MemoryLoss
@@ -27,7 +32,7 @@ class Reading:
     class_weight: Any = None
     fit_intercept: bool = True
     n_jobs: int | None = None
-    encoder: Encoder | None = None
+    encoder: Encoder | None = None  # the user's, which is only a template and is never fitted
     drop_reference: bool = False
     learned: Encoder | None = None  # a fitted model's encoder, to be used without refitting
 
@@ -37,7 +42,7 @@ class Reading:
 
     def encodes(self, X: Any) -> bool:
         """Return whether X has to go through an encoder."""
-        return is_frame(X) or (self.encoder is not None and isinstance(X, np.ndarray | list))
+        return is_frame(X) or (self.encoder is not None and isinstance(X, np.ndarray | list | tuple))
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,7 @@ def check_size(shape: tuple[int, int], n_classes: int) -> None:
         )
 
 
-def check_outcomes(classes: np.ndarray, sizes: np.ndarray | None, evidence: Evidence) -> None:
+def check_outcomes(classes: np.ndarray, sizes: np.ndarray | None, evidence: CountEvidence) -> None:
     """Check what can only be judged from all the rows of a fit. Two classes need no `sizes`, in rows."""
     refuse_rates(evidence)
     if sizes is not None and len(classes) > 2:
@@ -87,10 +92,10 @@ def make_problem(batch: CheckedBatch, reading: Reading) -> Problem:
     X = check_matrix(X)
     check_size(X.shape, len(classes))
     if len(classes) < 2:
-        check_class_weights(classes, np.ones(1))
+        refuse_one_class(classes.tolist()[0])
     _, labels, weights = weighted_outcomes(outcomes, reading.class_weight)
     offsets = check_offsets(batch.offsets, X.shape[0], 1 if len(classes) == 2 else len(classes))
     target = make_target(labels, weights, offsets, len(classes))
     loss = MemoryLoss.of(X, target, len(classes), reading.fit_intercept, reading.n_jobs)
-    check_class_weights(classes, loss.class_totals)
+    check_class_totals(classes, loss.class_totals)
     return Problem(loss, classes, encoder, offsets is not None, batch.groups)

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from reference import make_data
 
-from fastlogreg import LogisticRegression, LogisticRegressionCV, metrics, regularization_path
+from fastlogreg import Encoder, LogisticRegression, LogisticRegressionCV, metrics, regularization_path
 from fastlogreg.messages import RowError
 
 N = 120
@@ -277,3 +277,43 @@ def test_the_summary_of_shuffled_dask_counts_keeps_each_count_with_its_trials():
     )
     assert found.deviance == pytest.approx(expected.deviance)
     assert found.log_likelihood == pytest.approx(expected.log_likelihood)
+
+
+def test_counts_that_were_computed_in_float32_are_whole():
+    trials = 17 * TRIALS
+    successes = np.where(np.arange(N) == 0, trials, 17 * SUCCESSES - (SUCCESSES > 0))
+    computed = (successes / trials).astype(np.float32) * trials * (1 + 1e-7)
+    found, expected = (
+        LogisticRegression(penalty=None).fit(X, y, trials=trials).summary(X, y, trials=trials)
+        for y in (computed, successes)
+    )
+    assert found.cov_type == "hessian"
+    assert found.log_likelihood == pytest.approx(expected.log_likelihood, rel=1e-5)
+
+
+def test_pandas_arguments_are_compared_beside_a_dask_array():
+    with pytest.warns(UserWarning, match="sample_weight has the index of y"):
+        LogisticRegression().fit(da.from_array(X, (40, 2)), pd.Series(Y), pd.Series(ONES, SHUFFLED))
+
+
+def test_cross_validation_reads_lists_and_masks_as_a_fit_does():
+    def scores(rows, **encoding):
+        return LogisticRegressionCV(Cs=[1.0], encoder=Encoder(**encoding)).fit(rows, Y).scores_
+
+    rows = [[int(a > 0), "ab"[int(b > 0)]] for a, b in X]
+    for container in list, tuple:
+        np.testing.assert_allclose(
+            scores(container(rows), categorical=[0]), scores(np.array(rows, object), categorical=[0])
+        )
+    is_missing = X > 1
+    masked = np.ma.array(np.where(is_missing, -999, X), mask=is_missing)
+    np.testing.assert_allclose(
+        scores(masked, missing="indicator"), scores(np.where(is_missing, np.nan, X), missing="indicator")
+    )
+
+
+@pytest.mark.parametrize("entry", [name for name in WITH_CLASSES if "score" in name])
+def test_a_score_needs_some_weight(entry):
+    with pytest.raises(ValueError, match="weights are all zero"):
+        WITH_CLASSES[entry](FRAME, Y, sample_weight=0 * ONES)
+    assert WITH_CLASSES[entry](FRAME, Y, sample_weight=2.0) == pytest.approx(WITH_CLASSES[entry](FRAME, Y))

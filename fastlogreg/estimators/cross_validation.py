@@ -27,12 +27,13 @@ from fastlogreg.estimators.settings import PENALTIES, Settings, require, require
 from fastlogreg.estimators.summarising import Summarising
 from fastlogreg.estimators.used_columns import UsedColumns, scatter
 from fastlogreg.frames.encoder import Encoder
+from fastlogreg.inputs.arrays import check_weights
 from fastlogreg.inputs.batch import check_batch
 from fastlogreg.inputs.containers import refuse_dask
 from fastlogreg.inputs.outcomes import weighted_outcomes
 from fastlogreg.messages import listing, warn
 from fastlogreg.objective.penalised_loss import Objective
-from fastlogreg.paths.grid import harmless_columns
+from fastlogreg.paths.grid import count_harmless_columns
 from fastlogreg.problem import make_problem
 from fastlogreg.solvers.driver import solve
 from fastlogreg.solvers.outcome import History, Result, Status
@@ -180,7 +181,7 @@ class LogisticRegressionCV(Summarising):
         fold_scorer = FoldScorer(scorer, X, used, scored, routed.scorer)
         search = Search(X, used, outcomes.weights, folds, fold_scorer, ratios, self.verbose)
         with fitting(used.problem.loss) as history:
-            n_harmless = harmless_columns(used.problem.loss)
+            n_harmless = count_harmless_columns(used.problem.loss)
             fits = search.run(grid(Cs, used.problem, used.settings, ratios, n_harmless))
             if isinstance(Cs, int):
                 search.grow(fits)
@@ -240,6 +241,12 @@ class LogisticRegressionCV(Summarising):
         refuse_dask(X, "A score other than the accuracy", "Compute the predictions, and score those.")
         self._check_fitted()
         outcomes = check_batch(X, y, sample_weight, offset, classes=np.asarray(self.classes_)).outcomes
+        if not (len(outcomes.labels) if outcomes.weights is None else outcomes.weights.any()):
+            raise ValueError("X is empty, or the sample weights are all zero.")
+        if "sample_weight" in routed.scorer:
+            routed.scorer["sample_weight"] = check_weights(
+                routed.scorer["sample_weight"], len(outcomes.labels)
+            )
         if not isinstance(scorer := scorer_of(self.scoring), str):
             fitted = {name: value for name, value in vars(self).items() if is_learned(name)}
             model = held_out_model(self.C_, self.l1_ratio_, self.n_jobs, offset_=offset, **fitted)
@@ -288,11 +295,11 @@ class LogisticRegressionCV(Summarising):
         """Return the chosen settings, and the folds' average or the fit that starts from it."""
         loss = used.problem.loss
         folds = informative_folds(fits.has_class)
-        at_ratio, at_C = self._choose(fits, folds)
-        C = float(fits.Cs[at_C].mean())
-        settings = replace(used.settings, C=C, l1_ratio=float(ratios[at_ratio].mean()))
+        ratio_index, C_index = self._choose(fits, folds)
+        C = float(fits.Cs[C_index].mean())  # of one value, or of each fold's own best
+        settings = replace(used.settings, C=C, l1_ratio=float(ratios[ratio_index].mean()))
         objective = Objective.of(loss, settings.penalty(used.problem))
-        mean = average_models(fits.paths[folds, at_ratio, at_C], fits.has_class[folds])
+        mean = average_models(fits.paths[folds, ratio_index, C_index], fits.has_class[folds])
         coef = objective.penalty.clip(centred(loss, mean[:, :-1], mean[:, -1]))
         if self.refit:
             return settings, solve(objective, coef, settings.stop, Request(settings.solver), history)
@@ -302,13 +309,15 @@ class LogisticRegressionCV(Summarising):
 
     def _choose(self, fits: Fits, folds: np.ndarray) -> tuple[Any, Any]:
         """Return positions among the l1_ratios and the Cs: one pair for all, or one for each of `folds`."""
-        at_ratio, at_C = fits.best()
+        ratio_index, C_index = fits.best()
         if self.one_standard_error:
-            scores = fits.scores[:, at_ratio]
+            scores = fits.scores[:, ratio_index]
             means = scores.mean(axis=0)
-            error = scores[:, at_C].std() / np.sqrt(max(1, len(scores) - 1))
-            close = np.flatnonzero(means >= means[at_C] - error)
-            return at_ratio, close[fits.Cs[close].argmin()]
+            error = scores[:, C_index].std() / np.sqrt(max(1, len(scores) - 1))
+            close = np.append(
+                np.flatnonzero(means >= means[C_index] - error), C_index
+            )  # the error can be NaN
+            return ratio_index, close[fits.Cs[close].argmin()]
         if self.refit:
-            return at_ratio, at_C
+            return ratio_index, C_index
         return np.divmod(np.nanargmax(fits.scores[folds].reshape(len(folds), -1), axis=1), len(fits.Cs))

@@ -48,7 +48,7 @@ def splits(
 def pairs_of_rows(model: Any, X: Any, outcomes: Outcomes, params: dict[str, Any]) -> Iterable[Any]:
     """Return the training and test rows of each fold, from a number, a splitter, or such pairs."""
     classes, labels, weights = outcomes
-    strata = (labels > labels.mean()).view(np.uint8) if labels.dtype.kind == "f" else labels
+    strata = (labels > labels.mean()).view(np.uint8) if outcomes.has_trials else labels
     cv = model.cv
     is_splitter = hasattr(cv, "split") and not isinstance(cv, str)
     if "groups" in params:
@@ -99,8 +99,8 @@ def stratified_folds(strata: np.ndarray, weights: np.ndarray | None, n_folds: in
 class Fold(NamedTuple):
     problem: Problem
     settings: Settings
-    own: np.ndarray | slice  # the fold's features that the whole problem has too
-    shared: np.ndarray | slice  # and their positions there
+    in_fold: np.ndarray | slice  # the fold's features that the whole problem has too
+    in_whole: np.ndarray | slice  # and their positions there
 
 
 def training_fold(

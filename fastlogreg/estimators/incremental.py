@@ -12,7 +12,7 @@ from fastlogreg.frames.encoder import Encoder
 from fastlogreg.inputs.arrays import check_matrix
 from fastlogreg.inputs.batch import check_batch
 from fastlogreg.inputs.containers import is_frame, refuse_dask
-from fastlogreg.inputs.increments import read_classes, with_class_weights
+from fastlogreg.inputs.streams import read_classes, with_class_weights
 from fastlogreg.online.stream_batch import Batch
 from fastlogreg.problem import check_size
 

@@ -38,7 +38,7 @@ class HeldOut(NamedTuple):
     def of(cls, rows: np.ndarray, outcomes: Outcomes, offsets: np.ndarray) -> Self:
         """A row of counts becomes two: its failures and its successes."""
         codes, weights = outcomes.labels[rows], None if outcomes.weights is None else outcomes.weights[rows]
-        if codes.dtype.kind == "f":
+        if outcomes.has_trials:
             weights = (np.array([1 - codes, codes]) * weights).ravel()
             rows, codes = np.tile(rows, 2), np.repeat([0, 1], len(rows))
         return cls(rows, codes, weights, offsets[:, rows].T if offsets.size else None)

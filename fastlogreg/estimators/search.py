@@ -82,24 +82,24 @@ class Search:
         for number, split in enumerate(self.splits):
             fold = training_fold(self.X, problem, self.used.settings, split.counts, self.weights)
             fits.has_class[number] = fold.problem.loss.class_totals > 0
-            for at_ratio, l1_ratio in enumerate(self.l1_ratios):
-                start = None if starts is None else start_in(fold, starts[number, at_ratio])
+            for ratio_index, l1_ratio in enumerate(self.l1_ratios):
+                start = None if starts is None else start_in(fold, starts[number, ratio_index])
                 # Under L1 the folds differ in which coefficients are zero, so one is a poor guide to another.
                 if l1_ratio == 0 and fold.problem.encoder is problem.encoder:
-                    guide = self.fit_path(fits, fold, number, at_ratio, start, guide)
+                    guide = self.fit_path(fits, fold, number, ratio_index, start, guide)
                 else:
-                    self.fit_path(fits, fold, number, at_ratio, start, None)
+                    self.fit_path(fits, fold, number, ratio_index, start, None)
         return fits
 
     def grow(self, fits: Fits) -> None:
         """Add values to a rising grid, for as long as the best score calls for them."""
         initial = fits.Cs
         for _ in range(MOST_EXTENSIONS):
-            at_ratio, at_C = fits.best()
-            Cs = extension(initial, fits.Cs, fits.scores[:, at_ratio].mean(axis=0))
+            ratio_index, C_index = fits.best()
+            Cs = extension(initial, fits.Cs, fits.scores[:, ratio_index].mean(axis=0))
             if not len(Cs) or fits.last_failure or self.n_stored(len(fits.Cs) + len(Cs)) > LARGEST_TABLE:
                 return
-            more = self.run(Cs, fits.paths[:, :, at_C])
+            more = self.run(Cs, fits.paths[:, :, C_index])
             if more.last_failure:  # nobody asked for these values, so they are dropped without a warning
                 return
             fits.merge(more)
@@ -113,14 +113,14 @@ class Search:
         fits: Fits,
         fold: Fold,
         number: int,
-        at_ratio: int,
+        ratio_index: int,
         start: np.ndarray | None,
         guide: np.ndarray | None,
     ) -> np.ndarray:
         """Fill in `fits` for one fold and l1_ratio. Return the path as a guide to the next fold's."""
         loss = fold.problem.loss
         Cs = fits.Cs
-        settings = replace(fold.settings, l1_ratio=float(self.l1_ratios[at_ratio]))
+        settings = replace(fold.settings, l1_ratio=float(self.l1_ratios[ratio_index]))
         path = Path(loss, settings.penalty(fold.problem), settings.stop, Request(settings.solver))
         rising = np.argsort(Cs, kind="stable")
         stages = with_progress(path.follow(Cs[rising], guide, start), len(Cs), self.verbose, f"fold {number}")
@@ -128,19 +128,19 @@ class Search:
         coefs = np.empty_like(found[..., :-1])
         intercepts = np.empty_like(found[..., -1])
         for step, stage in enumerate(stages):
-            at_C = rising[step]
+            C_index = rising[step]
             found[step] = stage.result.coef
-            coefs[at_C], intercepts[at_C] = uncentred(loss, found[step])
-            fits.n_iter[number, at_ratio, at_C] = stage.n_iterations
+            coefs[C_index], intercepts[C_index] = uncentred(loss, found[step])
+            fits.n_iter[number, ratio_index, C_index] = stage.n_iterations
             if stage.result.has_failed:
-                fits.failed_Cs.append(Cs[at_C])
+                fits.failed_Cs.append(Cs[C_index])
                 fits.last_failure = Failure(fold.problem, stage.result)
         test = self.splits[number].test
-        fits.scores[number, at_ratio] = self.scorer.score_path(
+        fits.scores[number, ratio_index] = self.scorer.score_path(
             fold.problem, test, coefs, intercepts, Cs, settings.l1_ratio
         )
-        stored = fits.paths[number, at_ratio]
-        stored[..., :-1][..., fold.shared] = coefs[..., fold.own]
+        stored = fits.paths[number, ratio_index]
+        stored[..., :-1][..., fold.in_whole] = coefs[..., fold.in_fold]
         stored[..., -1] = intercepts
         return found
 
@@ -149,5 +149,5 @@ def start_in(fold: Fold, stored: np.ndarray) -> np.ndarray:
     """Return a model from `Fits.paths` as the solvers of this fold take it."""
     loss = fold.problem.loss
     coef = np.zeros((loss.n_outputs, loss.n_features))
-    coef[:, fold.own] = stored[:, :-1][:, fold.shared]
+    coef[:, fold.in_fold] = stored[:, :-1][:, fold.in_whole]
     return centred(loss, coef, stored[:, -1])

@@ -129,7 +129,8 @@ class ArrayTable(Table):
         return [KIND_OF_DTYPE.get(self.native.dtype.kind, Kind.OTHER)] * len(positions)
 
     def numbers(self, positions: Sequence[int]) -> np.ndarray:
-        block = self._array if positions == self.names else self._array[:, positions]
+        is_every_column = positions == list(range(len(self.names)))
+        block = self._array if is_every_column else self._array[:, positions]
         return block if block.dtype == np.float32 else block.astype(np.float64, copy=False)
 
     def factorize(self, position: int) -> Factors:

@@ -86,9 +86,7 @@ def _match_by_label(found: list[str], wanted: list[str]) -> list[int]:
         return [positions[label] for label in wanted]
     fault = "X or the training table repeats a column label"
     if absent := [label for label in wanted if label not in positions]:
-        fault = f"X lacks the training column(s) {listing(absent)}".replace(
-            "'", ""
-        )  # these are reprs already
+        fault = f"X lacks the training column(s) {listing(absent, str)}"  # these are reprs already
     if not _are_positions(found) or len(found) != len(wanted):
         raise ValueError(f"{fault}. To ignore the labels and take the columns in order, pass `X.to_numpy()`.")
     warn(f"{fault}. Its columns are taken in order.")

@@ -48,7 +48,7 @@ def summarise(
         deviance=2 * (found.loss_value - saturated_loss),
         null_deviance=2 * (null_loss - saturated_loss),
         is_pseudo_likelihood=data.is_pseudo_likelihood,
-        n_obs=data.n_rows,
+        n_obs=data.n_observations,
         n_parameters=found.rank,
         n_groups=covariance.n_groups,
         is_per_trial=covariance.is_per_trial,

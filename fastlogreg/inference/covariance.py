@@ -40,11 +40,15 @@ def estimate_covariance(
     found: Information,
     cov: str,
 ) -> Covariance:
-    """Return the covariance that the user's `cov` asks for, or for "auto" the one that suits the data."""
+    """Return the covariance that the user's `cov` asks for, or for "auto" the one that suits the data.
+
+    With groups it is the sandwich over clusters. Otherwise "auto" is H⁻¹ for a true likelihood, the sandwich
+    over trials for whole counts under sampling or class weights, and the sandwich over rows for the rest.
+    """
     # Weights call for a sandwich, but are no reason to doubt that the trials of a row are independent.
     is_per_trial = cov != "robust" and data.is_reweighted and data.has_whole_counts
     if (clusters := data.problem.groups) is not None:
-        n_obs = data.n_trials if is_per_trial else data.n_rows
+        n_obs = data.n_trials if is_per_trial else data.n_observations
         meat, n_groups = cluster_meat(data.problem.loss, coef, clusters, n_obs, found.rank)
         return Covariance(sandwich(terms, found.inverse, meat), "cluster", is_per_trial, n_groups)
     if cov == "robust" or (cov == "auto" and data.is_pseudo_likelihood):

@@ -9,14 +9,11 @@ import numpy as np
 from fastlogreg.inference.likelihood import log_binomial_coefficients, saturated_loss
 from fastlogreg.inputs.batch import outcomes_of
 from fastlogreg.inputs.containers import is_dask
-from fastlogreg.inputs.outcomes import Outcomes, class_factors, with_class_factors
+from fastlogreg.inputs.counts import is_whole_count
+from fastlogreg.inputs.outcomes import Outcomes, class_factors_of, with_class_factors
 from fastlogreg.objective.interface import Loss
-from fastlogreg.objective.target import class_totals_of
 from fastlogreg.out_of_core.sources import in_memory, read_source
 from fastlogreg.problem import Problem, Reading
-
-# A count that was computed, as a rate times its trials is, may miss a whole number by this much.
-COUNT_ROUND_OFF = 1e-6
 
 
 class Counts(NamedTuple):
@@ -28,9 +25,7 @@ class Counts(NamedTuple):
 
     def are_whole(self) -> bool:
         """Return whether all successes and trials are whole numbers, up to round-off."""
-        tolerance = COUNT_ROUND_OFF * np.minimum(self.trials, 1)
-        errors = (np.abs(values - np.rint(values)) for values in (self.successes, self.trials))
-        return all((error <= tolerance).all() for error in errors)
+        return all(is_whole_count(values, self.trials).all() for values in (self.successes, self.trials))
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,9 +74,7 @@ class Observations:
         """This is the weight that `class_weight` gives each class."""
         if self.reading.class_weight is None:
             return np.ones(len(self.problem.classes))
-        classes, labels, weights = self.outcomes
-        totals = class_totals_of(labels, np.empty(0) if weights is None else weights, len(classes))
-        return class_factors(self.reading.class_weight, classes, totals)
+        return class_factors_of(self.outcomes, self.reading.class_weight)
 
     @property
     def is_reweighted(self) -> bool:
@@ -103,7 +96,7 @@ class Observations:
         return self.is_reweighted or self.is_fractional
 
     @cached_property
-    def n_rows(self) -> float:
+    def n_observations(self) -> float:
         """This is the number of rows with weight, each repeated by its frequency weight."""
         n_distinct = self.problem.loss.n_rows
         if self.weight_type != "frequency":

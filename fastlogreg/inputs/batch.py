@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastlogreg.inputs.alignment import misalignment
-from fastlogreg.inputs.arrays import check_length, check_weights, count_rows, per_row
-from fastlogreg.inputs.counts import Evidence, read_counts
+from fastlogreg.inputs.arrays import as_numbers, check_length, check_weights, count_rows, per_row
+from fastlogreg.inputs.counts import CountEvidence, read_counts
 from fastlogreg.inputs.labels import as_labels, encode_known_labels, encode_labels, refuse_continuous
 from fastlogreg.inputs.outcomes import Outcomes
 from fastlogreg.messages import warn
@@ -20,7 +20,7 @@ class CheckedBatch(NamedTuple):
     outcomes: Outcomes
     offsets: np.ndarray | None  # one number, rows, or rows × classes
     groups: np.ndarray | None  # small integer codes
-    evidence: Evidence  # of whether a y that came with trials holds counts
+    evidence: CountEvidence  # of whether a y that came with trials holds counts
 
 
 def check_batch(
@@ -54,7 +54,7 @@ def check_batch(
     labels = as_labels(y, y_name)
     check_length(labels, n_rows, y_name, x_name)
     weights = check_weights(sample_weight, n_rows, against=x_name)
-    evidence = Evidence.NONE
+    evidence = CountEvidence.NONE
     if trials is not None:
         outcomes, evidence = read_counts(labels, trials, weights)
     elif classes is not None:
@@ -81,7 +81,8 @@ def outcomes_of(y: Any, sample_weight: Any, trials: Any) -> Outcomes:
 
 def check_offset_rows(offset: Any, n_rows: int) -> np.ndarray:
     """Return finite offsets, in the shape that they came in, which may not suit the number of classes."""
-    shape = np.shape(offset)
+    offset = as_numbers(offset, "offset")
+    shape = offset.shape
     if not shape:
         return per_row(offset, 1, "offset").reshape(())
     return per_row(offset, n_rows, "offset", shape[1] if len(shape) == 2 else 1)

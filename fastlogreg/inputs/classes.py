@@ -1,5 +1,7 @@
 """Whether the classes of a fit make sense, judged over all its rows."""
 
+from typing import Any
+
 import numpy as np
 
 from fastlogreg.inputs.labels import plain_spelling
@@ -9,21 +11,32 @@ from fastlogreg.messages import listing, warn
 FEW_ROWS = 20
 # Past this many classes, fewer than two rows for each is refused: the fit would take gigabytes to no purpose.
 MOST_SPARSE_CLASSES = 1000
+# A larger total could overflow in a Hessian.
+LARGEST_TOTAL_WEIGHT = 1e100
 # What a missing value becomes in a file, or through `astype(str)`, in lower case.
 BLANK_LABELS = ("", "nan", "<na>", "nat")
 
 
-def check_class_weights(classes: np.ndarray, totals: np.ndarray) -> None:
+def check_class_totals(classes: np.ndarray, totals: np.ndarray) -> None:
     """Refuse a fit in which fewer than two classes have any weight."""
     n_weighted = np.count_nonzero(totals)
     if not n_weighted:
         raise ValueError("Sample weights are all zero: at least one weight must be a non-zero number.")
     if n_weighted < 2:
-        raise ValueError(
-            "A fit needs samples of at least 2 classes, but the rows with weight contain only one class: "
-            f"{classes.tolist()[totals.argmax()]!r}."
-        )
-    if not sum(totals.tolist()) < 1e100:
+        refuse_one_class(classes.tolist()[totals.argmax()])
+    check_weight_size(sum(totals.tolist()), LARGEST_TOTAL_WEIGHT)
+
+
+def refuse_one_class(label: Any) -> None:
+    raise ValueError(
+        "A fit needs samples of at least 2 classes, but the rows with weight contain only one class: "
+        f"{label!r}."
+    )
+
+
+def check_weight_size(weight: float, limit: float) -> None:
+    """Raise ValueError unless the weight is below the limit."""
+    if not weight < limit:
         raise ValueError("The sample weights are too large: rescale them, and C with them.")
 
 

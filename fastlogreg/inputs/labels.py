@@ -28,7 +28,7 @@ def as_labels(y: Any, name: str = "y") -> np.ndarray:
     if labels.dtype.kind in "US" and isinstance(y, list | tuple) and len(set(map(type, y))) > 1:
         labels = np.asarray(y, dtype=object)  # NumPy would turn a NaN among strings into the text "nan"
     if labels.ndim == 2 and labels.shape[1] == 1:
-        message = "A column-vector y was passed when a 1d array was expected. Use y.ravel()."
+        message = f"A column-vector {name} was passed when a 1d array was expected. Use {name}.ravel()."
         warn(message, DataConversionWarning)
         labels = labels[:, 0]
     if labels.ndim != 1:

@@ -15,6 +15,11 @@ class Outcomes(NamedTuple):
     labels: np.ndarray  # positions in `classes`, or proportions of successes
     weights: np.ndarray | None
 
+    @property
+    def has_trials(self) -> bool:
+        """This is True if `labels` are proportions, and `weights` include the trials."""
+        return self.labels.dtype.kind == "f"
+
 
 def class_factors(class_weight: Any, classes: np.ndarray, totals: np.ndarray) -> np.ndarray:
     """Return the weight that `class_weight` gives each class, whose sample weights add up to `totals`."""
@@ -33,7 +38,7 @@ def class_factors(class_weight: Any, classes: np.ndarray, totals: np.ndarray) ->
 def with_class_factors(outcomes: Outcomes, factors: np.ndarray) -> Outcomes:
     """Return the outcomes with each row's weight multiplied by the weight of its class."""
     classes, labels, weights = outcomes
-    if labels.dtype.kind == "f":  # a row holds both successes and failures, which are weighted apart
+    if outcomes.has_trials:  # a row holds both successes and failures, which are weighted apart
         successes = labels * factors[1]
         scale = successes + (1 - labels) * factors[0]
         labels = np.divide(successes, scale, out=np.zeros(len(scale)), where=scale > 0)
@@ -42,10 +47,15 @@ def with_class_factors(outcomes: Outcomes, factors: np.ndarray) -> Outcomes:
     return Outcomes(classes, labels, scale if weights is None else scale * weights)
 
 
+def class_factors_of(outcomes: Outcomes, class_weight: Any) -> np.ndarray:
+    """Return the weight that `class_weight` gives each class of these outcomes."""
+    classes, labels, weights = outcomes
+    totals = class_totals_of(labels, np.empty(0) if weights is None else weights, len(classes))
+    return class_factors(class_weight, classes, totals)
+
+
 def weighted_outcomes(outcomes: Outcomes, class_weight: Any) -> Outcomes:
     """Return the outcomes with the `class_weight` parameter applied."""
     if class_weight is None:
         return outcomes
-    classes, labels, weights = outcomes
-    totals = class_totals_of(labels, np.empty(0) if weights is None else weights, len(classes))
-    return with_class_factors(outcomes, class_factors(class_weight, classes, totals))
+    return with_class_factors(outcomes, class_factors_of(outcomes, class_weight))

@@ -80,9 +80,8 @@ def _match_scores(truth: Truth, scores: np.ndarray, labels: Any, name: str) -> t
     n_classes = 2 if scores.ndim == 1 else scores.shape[1]
     if labels is not None:
         truth = truth.among(_as_classes(labels))
-    elif (
-        n_classes == 2 and truth.classes.dtype == bool
-    ):  # any other single class could be the first or second
+    elif n_classes == 2 and truth.classes.dtype == bool:
+        # A lone class of any other type could be the first or the second.
         truth = truth.among(np.array([False, True]))
     if labels is None and len(truth.classes) == 1:
         raise ValueError(
@@ -145,7 +144,7 @@ def match_labels(
 def _union(truth: Truth, predicted: np.ndarray) -> np.ndarray:
     """Return the true and the predicted classes together, unless they seem to be coded in different ways."""
     classes = np.union1d(truth.classes, predicted)
-    if len(classes) > len(predicted) and _are_coded_apart(truth, predicted, len(classes)):
+    if len(classes) > len(predicted) and _look_differently_coded(truth, predicted, len(classes)):
         raise ValueError(
             f"y_true has the labels {listing(truth.classes.tolist())}, but y_pred has "
             f"{listing(predicted.tolist())}. Code them alike, and give a label for each row, not a count. If "
@@ -158,21 +157,21 @@ def _union(truth: Truth, predicted: np.ndarray) -> np.ndarray:
     return classes
 
 
-def _are_coded_apart(truth: Truth, predicted: np.ndarray, n_in_union: int) -> bool:
-    """Return whether true labels that are never predicted are too many to be classes that a model missed."""
+def _look_differently_coded(truth: Truth, predicted: np.ndarray, n_in_union: int) -> bool:
+    """Return whether the true labels seem to be in another coding than the predicted classes.
+
+    A true label that is never predicted is no sign by itself, since a model can miss a class.
+    """
     n_true = len(truth.classes)
-    shares_nothing = len(predicted) > 1 and n_in_union == n_true + len(predicted)
-    if len(truth.codes) <= FEW_ROWS:
-        return shares_nothing and n_true > 1
-    if shares_nothing or n_true == 1:
-        return shares_nothing
+    has_many_rows = len(truth.codes) > FEW_ROWS
+    if len(predicted) > 1 and n_in_union == n_true + len(predicted):  # no label in common
+        return n_true > 1 or has_many_rows
+    if not has_many_rows:
+        return False
     if n_true == 2:  # such as −1 and 1 against 0 and 1
         return n_in_union > 2 and len(predicted) <= 2
-    if predicted.tolist() != [0, 1]:
-        return False
-    # A model that was fitted with trials predicts 0 and 1, and its y holds counts.
-    is_predicted = np.isin(truth.classes, predicted)
-    return bool(is_predicted[truth.codes].mean() < 0.5)
+    # A model that was fitted with trials predicts 0 and 1, while most of its counts are larger.
+    return predicted.tolist() == [0, 1] and bool(np.isin(truth.classes, predicted)[truth.codes].mean() < 0.5)
 
 
 def _are_probabilities(predicted: np.ndarray, classes: np.ndarray) -> bool:

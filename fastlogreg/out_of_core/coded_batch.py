@@ -15,7 +15,7 @@ from fastlogreg.frames.columns import Columns, Name, as_level
 from fastlogreg.frames.tables import read
 from fastlogreg.inputs.arrays import check_matrix, count_rows
 from fastlogreg.inputs.batch import check_batch
-from fastlogreg.inputs.counts import Evidence
+from fastlogreg.inputs.counts import CountEvidence
 from fastlogreg.inputs.labels import encode_labels
 from fastlogreg.inputs.outcomes import Outcomes
 from fastlogreg.kernels import hashing
@@ -44,7 +44,7 @@ class CodedBatch:
     names: list[Name] | None  # of a table's columns
     outcomes: Outcomes
     offsets: np.ndarray | None  # rows, or rows × classes
-    evidence: Evidence = Evidence.NONE
+    evidence: CountEvidence = CountEvidence.NONE
     notices: tuple[str, ...] = ()  # warnings for the user
 
     def __len__(self) -> int:
@@ -55,7 +55,7 @@ class CodedBatch:
         """This describes, for messages, what all the batches of a data set must have in common."""
         X = "a data frame" if self.names else f"an array of {self.columns.numbers.shape[1]} columns"
         offset = "no offset" if self.offsets is None else f"{self.offsets[0].size} offset(s) a row"
-        trials = "trials" if self.outcomes.labels.dtype.kind == "f" else "no trials"
+        trials = "trials" if self.outcomes.has_trials else "no trials"
         return f"{X} with {offset} and {trials}"
 
     def fingerprint(self) -> Fingerprint:
@@ -70,7 +70,7 @@ class CodedBatch:
             hash_numbers(X, hash_keys(columns.numeric if self.names else range(X.shape[1])), hashes)
         for name, (codes, levels) in columns.factors.items():
             hashes += (level_hashes(levels) * hash_keys([name])).take(codes)
-        if labels.dtype.kind == "f":
+        if self.outcomes.has_trials:
             hash_numbers(labels[:, None], hash_keys(["<y>"]), hashes)
         else:
             hashes += (level_hashes(list(map(as_level, classes.tolist()))) * hash_keys(["<y>"])).take(labels)
@@ -183,5 +183,5 @@ def merge_classes(groups: Sequence[np.ndarray]) -> tuple[np.ndarray, list[np.nda
 def recode_outcomes(outcomes: Outcomes, classes: np.ndarray, positions: np.ndarray) -> Outcomes:
     """Return the outcomes coded by `classes`, in which their own classes are at `positions`."""
     labels = outcomes.labels
-    same = labels.dtype.kind == "f" or len(classes) == len(outcomes.classes)
+    same = outcomes.has_trials or len(classes) == len(outcomes.classes)
     return Outcomes(classes, labels if same else positions.take(labels), outcomes.weights)

@@ -115,12 +115,18 @@ def check_shuffles(columns: dict[str, Any]) -> None:
             check_same_order(x_shuffles, set(), name)
 
 
-def lengths_by_index(blocks: list[Any], in_memory: dict[str, Any]) -> list[int]:
-    """Return the lengths of a frame's blocks, and warn if its index disagrees with one that is in memory."""
-    indexes = dask.compute(*(task("index", attrgetter("index"), block) for block in blocks))
-    if warning := misalignment(("X", *in_memory), (joined_index(indexes), *in_memory.values())):
+def lengths_of_x(X: Any, x_blocks: Blocks, per_row: dict[str, Any]) -> list[int]:
+    """Return the lengths of X's blocks, and warn if the indexes of X and of pandas arguments disagree."""
+    indexed = {name: values for name, values in per_row.items() if has_index(values)}
+    if indexed and not is_dask_array(X):
+        indexes = dask.compute(*(task("index", attrgetter("index"), block) for block in x_blocks.blocks))
+        indexed = {"X": joined_index(indexes)} | indexed
+        lengths = list(map(len, indexes))
+    else:
+        lengths = x_blocks.compute_lengths()
+    if warning := misalignment(list(indexed), list(indexed.values())):
         warn(warning)
-    return list(map(len, indexes))
+    return lengths
 
 
 def aligned_parts(build: Callable[..., Any], X: Any, persist: bool = False, **per_row: Any) -> DaskParts:
@@ -151,13 +157,8 @@ def aligned_parts(build: Callable[..., Any], X: Any, persist: bool = False, **pe
         for name, column in columns.items()
         if isinstance(column, Blocks | np.ndarray) and not is_aligned_with_x(column)
     ]
-    sizes = lengths or []
-    n_passes = 0
-    if to_rechunk and lengths is None:
-        in_memory = {name: values for name, values in per_row.items() if has_index(values)}
-        compares = in_memory and not is_dask_array(X)
-        sizes = lengths_by_index(blocks, in_memory) if compares else lazy["X"].compute_lengths()
-        n_passes = 1
+    sizes = lengths_of_x(X, lazy["X"], per_row) if to_rechunk or lengths else []
+    n_passes = 1 if to_rechunk and lengths is None else 0
     column_blocks = []
     for name, column in columns.items():
         if name in to_rechunk:

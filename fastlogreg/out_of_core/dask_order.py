@@ -2,9 +2,10 @@
 
 from typing import Any
 
-# The tasks that start a shuffle on disk or between workers. Rows leave it in the order in which they arrived.
+# Rows leave a shuffle on disk, or between workers, in the order in which they arrived.
+# Tasks with these names show that such a shuffle is still to be run.
 SHUFFLE_INPUTS = ("shuffle-partition-", "shuffle-transfer-", "hash-join-transfer-")
-# The tasks whose names identify one such shuffle. Those that start one on disk get a new name every time.
+# Tasks with these names are the same in every graph that shares the shuffle, as "shuffle-partition-" is not.
 SHUFFLE_IDENTITIES = ("diskshuffle-", "shuffle-transfer-", "hash-join-transfer-")
 
 

@@ -11,8 +11,8 @@ from fastlogreg.frames.columns import Columns
 from fastlogreg.frames.layout import missing_value_error
 from fastlogreg.frames.statistics import ColumnStatistics, compute_statistics
 from fastlogreg.inputs.arrays import check_matrix, check_offsets
-from fastlogreg.inputs.classes import check_class_weights
-from fastlogreg.inputs.counts import Evidence
+from fastlogreg.inputs.classes import check_class_totals
+from fastlogreg.inputs.counts import CountEvidence
 from fastlogreg.inputs.outcomes import class_factors, with_class_factors
 from fastlogreg.kernels.link import Target
 from fastlogreg.messages import warn
@@ -49,7 +49,7 @@ class FirstPass:
     fingerprint: Fingerprint
     classes: np.ndarray
     class_totals: np.ndarray  # 3 × classes: the total weight, the rows of positive weight, and all the rows
-    evidence: Evidence
+    evidence: CountEvidence
     notices: tuple[str, ...]  # the warnings of the first batch that had any
     statistics: ColumnStatistics | None  # if an encoder is to be fitted
     samples: list[CodedBatch]
@@ -197,13 +197,13 @@ def read_parts(parts: Parts, reading: Reading) -> Problem:
     for notice in first_pass.notices:
         warn(notice)
     check_outcomes(classes, sizes, first_pass.evidence)
-    check_class_weights(classes, totals)
+    check_class_totals(classes, totals)
     class_weights = None
     if reading.class_weight is not None:
         class_weights = class_factors(reading.class_weight, classes, totals)
         totals = totals * class_weights
         counts = np.where(class_weights > 0, counts, 0)
-        check_class_weights(classes, totals)
+        check_class_totals(classes, totals)
 
     sample = concatenate_samples(first_pass.samples)
     encoder = reading.learned

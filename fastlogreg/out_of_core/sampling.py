@@ -87,7 +87,7 @@ def subsample(batch: CodedBatch, n_rows: float, seed: int, n_jobs: int | None) -
     if weights is None:
         weights = np.broadcast_to(1.0, len(batch))
     weight_fractions = weights / (weights.sum() or 1)
-    class_codes = labels + 0.5 if labels.dtype.kind == "f" else labels  # proportions round to a class
+    class_codes = labels + 0.5 if batch.outcomes.has_trials else labels  # proportions round to a class
     # The products are in place, since a Dask worker gets each new array from the system, page by page.
     probabilities = inverse_frequencies(class_codes, weight_fractions)
     probabilities *= weight_fractions

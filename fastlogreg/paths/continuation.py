@@ -11,7 +11,7 @@ from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.objective.penalised_loss import Objective, null_loss
 from fastlogreg.objective.penalty import Penalty
 from fastlogreg.paths.batched_newton import BatchedNewton, Candidate
-from fastlogreg.paths.grid import at_C
+from fastlogreg.paths.grid import penalty_at
 from fastlogreg.solvers.driver import certified_result, solve
 from fastlogreg.solvers.methods.working_set import open_gradients
 from fastlogreg.solvers.outcome import History, Result, Status
@@ -63,7 +63,7 @@ class Path:
         return self.one_by_one(Cs, guide, start)
 
     def objective(self, C: float) -> Objective:
-        return Objective.of(self.loss, at_C(self.unit, C))
+        return Objective.of(self.loss, penalty_at(self.unit, C))
 
     def fit(self, C: float, start: np.ndarray | None, n_spent: int = 0) -> Stage:
         """Fit from a start that has already taken `n_spent` iterations."""

@@ -26,6 +26,8 @@ NOISE_FRACTION = 0.03
 # An L2 path runs from STRONG_RIDGE times the largest curvature to WEAK_RIDGE times a small one.
 STRONG_RIDGE = 10
 WEAK_RIDGE = 1e-3
+# That small one is this quantile, so that a few rare columns do not stretch the range.
+SMALL_CURVATURE_QUANTILE = 0.1
 # A single column's range ends where it is shrunk by this fraction.
 COLUMN_RIDGE = 1e-2
 # A column whose scale is this many times the median, or that far below, must not stretch the main range.
@@ -58,7 +60,7 @@ class Ranges(NamedTuple):
     column_lasts: np.ndarray = np.empty(0)
 
 
-def at_C(unit: Penalty, C: float) -> Penalty:
+def penalty_at(unit: Penalty, C: float) -> Penalty:
     """Return the penalty at C, given that at C = 1."""
     return replace(unit, l1=unit.l1 / C, l2=unit.l2 / C)
 
@@ -78,10 +80,11 @@ def fully_shrunk(loss: Loss, unit: Penalty, stop: Stop) -> np.ndarray:
     )
 
 
-def harmless_columns(loss: Loss) -> int:
+def count_harmless_columns(loss: Loss) -> int:
     """Return how many columns can go unpenalised without a noticeable cost on held-out rows.
 
-    As in Akaike's criterion, each free coefficient adds about a half to the sum of the rows' losses.
+    As in Akaike's criterion, each free coefficient adds about a half to the sum of the rows' losses. Only
+    cross-validation may ignore such columns, since a path is meant to show every coefficient shrink.
     """
     summed_loss = null_loss(loss) / min(1, loss.mean_weight)
     return int(2 * LEAST_GAIN * summed_loss / loss.n_outputs)
@@ -105,21 +108,27 @@ def useful_ranges(loss: Loss, unit: Penalty, stop: Stop, n_harmless: int) -> lis
         ranges.append(l2_ranges(curvature[has_l2] / l2[has_l2], n_rows, n_harmless))
     if (has_l1 := (l1 > 0) & (curvature > LEAST_CURVATURE)).any():
         coef = fully_shrunk(loss, unit, stop)
-        gradient = at_C(unit, np.inf).min_norm_subgradient(coef, loss.evaluate(coef).gradient)
+        bounds_only = penalty_at(unit, np.inf)
+        gradient = bounds_only.min_norm_subgradient(coef, loss.evaluate(coef).gradient)
         entering = np.abs(gradient).max(axis=0)[:-1][has_l1] / l1[has_l1]
         lasso = l1_ranges(entering, np.sqrt(curvature[has_l1]) / l1[has_l1], n_rows)
         # Until a coefficient enters, the L2 part has nothing to shrink.
-        return [lasso, *(after(ridge, lasso) for ridge in ranges)]
+        return [lasso, *(not_before(ridge, lasso) for ridge in ranges)]
     return ranges or [Ranges(*USUAL_RANGE)]
 
 
 def l2_ranges(halving: np.ndarray, n_rows: int, n_harmless: int) -> Ranges:
-    """Return the ranges of an L2 penalty, given the 1 / C that halves each column's coefficient."""
+    """Return the ranges of an L2 penalty.
+
+    For each column, `halving` is the penalty's strength, 1 / C, that halves its coefficient.
+    """
     typical = np.median(halving)
-    capped = np.minimum(halving[halving >= typical / OUTLYING_SCALE**2], typical * OUTLYING_SCALE**2)
+    not_tiny = halving[halving >= typical / OUTLYING_SCALE**2]
+    capped = np.minimum(not_tiny, typical * OUTLYING_SCALE**2)
+    # Correlated columns resist together. The sum of their curvatures bounds that in any direction.
     first = 1 / max(STRONG_RIDGE * capped.max(), capped.sum())
     crowding = max(1, len(halving) / n_rows)  # on wide data, many columns share each direction
-    last = 1 / (WEAK_RIDGE * np.quantile(capped, 0.1, method="lower") * crowding)
+    last = 1 / (WEAK_RIDGE * np.quantile(capped, SMALL_CURVATURE_QUANTILE, method="lower") * crowding)
     is_relevant = can_matter(halving, n_rows)
     is_huge = halving > capped.max()
     if np.count_nonzero(is_huge) <= n_harmless:
@@ -159,7 +168,7 @@ def can_matter(scales: np.ndarray, n_rows: int) -> np.ndarray:
     return scales >= np.partition(scales, n_smaller)[n_smaller]
 
 
-def after(ranges: Ranges, earlier: Ranges) -> Ranges:
+def not_before(ranges: Ranges, earlier: Ranges) -> Ranges:
     """Return `ranges`, cut so that they begin no sooner than `earlier` do."""
     least = earlier.column_firsts.min()
     column_firsts = np.maximum(ranges.column_firsts, least)
@@ -174,10 +183,9 @@ def spread(all_ranges: list[Ranges], count: int) -> np.ndarray:
     column_firsts = np.sort(np.log(np.concatenate([ranges.column_firsts for ranges in all_ranges])))
     column_lasts = np.sort(np.log(np.concatenate([ranges.column_lasts for ranges in all_ranges])))
     edges = np.linspace(column_firsts.min(initial=first), column_lasts.max(initial=last), N_CELLS + 1)
-    n_changing = np.searchsorted(column_firsts, edges[1:], "right") - np.searchsorted(
-        column_lasts, edges[:-1]
-    )
-    density = np.where(n_changing > 0, OUTLYING_DENSITY, 0)
+    n_begun = np.searchsorted(column_firsts, edges[1:], "right")
+    n_ended = np.searchsorted(column_lasts, edges[:-1])
+    density = np.where(n_begun > n_ended, OUTLYING_DENSITY, 0)
     density[(edges[1:] > first) & (edges[:-1] < last)] = 1
     covered = np.append(0, np.cumsum(density))
     return np.exp(np.interp(np.linspace(0, covered[-1], count), covered, edges))
@@ -213,6 +221,6 @@ def extension(initial: np.ndarray, Cs: np.ndarray, scores: np.ndarray) -> np.nda
 
 
 def next_slope(logs: np.ndarray, scores: np.ndarray) -> float:
-    """Return the score's slope in log C past the end of the grid, if it goes on falling at its last rate."""
+    """Predict the next slope in log C: the last one, times its ratio to the steeper of the last two."""
     slopes = np.diff(scores[-3:]) / np.diff(logs[-3:])
     return slopes[-1] ** 2 / slopes.max()

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastlogreg.inputs.classes import warn_of_misspellings
+from fastlogreg.inputs.classes import check_weight_size, warn_of_misspellings
 from fastlogreg.inputs.labels import encode_labels, refuse_continuous
 from fastlogreg.inputs.outcomes import Outcomes, class_factors, with_class_factors
 
@@ -43,6 +43,6 @@ def with_class_weights(outcomes: Outcomes, class_weight: Any) -> np.ndarray | No
             )
         outcomes = with_class_factors(outcomes, class_factors(class_weight, outcomes.classes, np.empty(0)))
     weights = outcomes.weights
-    if weights is not None and weights.max(initial=0) > LARGEST_WEIGHT:
-        raise ValueError("The sample weights are too large: rescale them, and C with them.")
+    if weights is not None:
+        check_weight_size(weights.max(initial=0), LARGEST_WEIGHT)
     return weights
