@@ -13,6 +13,7 @@ from fastlogreg.inputs.predictions import (
     ranking_scores,
 )
 from fastlogreg.messages import warn
+from fastlogreg.out_of_core.sources import in_memory
 
 __all__ = [
     "ConfusionMatrix",
@@ -137,7 +138,8 @@ def confusion_matrix(
     ConfusionMatrix
         An array that, for two classes, also has `tp`, `fp`, `fn` and `tn`.
     """
-    truth, predicted = match_labels(y_true, y_pred, sample_weight, threshold, labels)
+    y_true, predictions, weights = in_memory(y_true=y_true, y_pred=y_pred, sample_weight=sample_weight)
+    truth, predicted = match_labels(y_true, predictions, weights, threshold, labels)
     k = len(truth.classes)
     if k > _MAX_CLASSES:
         raise ValueError(f"There are {k:,} classes, and a confusion matrix takes at most {_MAX_CLASSES:,}.")
@@ -154,7 +156,8 @@ def accuracy(
     y_true: Any, y_pred: Any, *, sample_weight: Any = None, threshold: float | None = None, labels: Any = None
 ) -> float:
     """The share of rows predicted correctly. The parameters are those of `confusion_matrix`."""
-    truth, predicted = match_labels(y_true, y_pred, sample_weight, threshold, labels)
+    y_true, predictions, weights = in_memory(y_true=y_true, y_pred=y_pred, sample_weight=sample_weight)
+    truth, predicted = match_labels(y_true, predictions, weights, threshold, labels)
     right = truth.codes == predicted
     weight_right = np.count_nonzero(right) if truth.weights is None else (truth.weights * right).sum()
     return float(weight_right) / truth.total
@@ -185,7 +188,8 @@ def log_loss(y_true: Any, y_prob: Any, *, sample_weight: Any = None, labels: Any
     labels : array, optional
         The class of each column. By default those in `y_true`, sorted.
     """
-    truth, probabilities = match_scores(y_true, y_prob, sample_weight, labels, "y_prob")
+    y_true, predictions, weights = in_memory(y_true=y_true, y_prob=y_prob, sample_weight=sample_weight)
+    truth, probabilities = match_scores(y_true, predictions, weights, labels, "y_prob")
     check_probabilities(probabilities, "y_prob")
     epsilon = float(np.finfo(probabilities.dtype).eps)
     total, worst_sum = 0.0, 0.0
@@ -244,7 +248,8 @@ def roc_curve(
 def _scores_by_class(
     y_true: Any, y_score: Any, sample_weight: Any, labels: Any
 ) -> tuple[Truth, list[tuple[int, np.ndarray]]]:
-    truth, scores = match_scores(y_true, y_score, sample_weight, labels, "y_score")
+    y_true, predictions, weights = in_memory(y_true=y_true, y_score=y_score, sample_weight=sample_weight)
+    truth, scores = match_scores(y_true, predictions, weights, labels, "y_score")
     scores = ranking_scores(scores, "y_score")
     counted = truth.codes if truth.weights is None or truth.weights.all() else truth.codes[truth.weights > 0]
     for code, label in enumerate(truth.classes.tolist()):

@@ -10,6 +10,7 @@ from fastlogreg.frames.columns import names_of
 from fastlogreg.frames.tables import Kind, read
 from fastlogreg.inputs.containers import is_frame
 from fastlogreg.inputs.predictions import Truth, check_probabilities, match_scores, ranking_scores, read_truth
+from fastlogreg.out_of_core.sources import in_memory
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -104,7 +105,8 @@ def roc_curve(
 
     `name` tells models apart in the legend. The other parameters are as in `metrics.roc_auc`.
     """
-    truth, scores = match_scores(y_true, y_score, sample_weight, labels, "y_score")
+    y_true, predictions, weights = in_memory(y_true=y_true, y_score=y_score, sample_weight=sample_weight)
+    truth, scores = match_scores(y_true, predictions, weights, labels, "y_score")
     sides = _one_against_rest(truth, ranking_scores(scores, "y_score"), name)
     curves = [
         (title, *metrics.roc_curve(is_positive, scores, sample_weight=weights))
@@ -136,7 +138,8 @@ def calibration_curve(
     """
     if not isinstance(bins, int | np.integer) or bins < 1:
         raise ValueError(f"bins must be a positive integer, got {bins!r}.")
-    truth, scores = match_scores(y_true, y_prob, sample_weight, labels, "y_prob")
+    y_true, predictions, weights = in_memory(y_true=y_true, y_prob=y_prob, sample_weight=sample_weight)
+    truth, scores = match_scores(y_true, predictions, weights, labels, "y_prob")
     check_probabilities(scores, "y_prob")
     sides = _one_against_rest(truth, scores, name)
     ax = _axes(ax)

@@ -132,12 +132,17 @@ def test_a_label_that_the_model_lacks_is_refused(entry):
 
 SHUFFLED = np.random.default_rng(0).permutation(N)
 LABELS = np.arange(N + 1)
+FOLD = np.delete(np.arange(150), np.s_[30:60])
 DISAGREEING = {
     "another order": (np.arange(N), SHUFFLED),
     "X in another order": (SHUFFLED, np.arange(N)),
     "repeated labels": (np.arange(N) % 60, SHUFFLED % 60),
     "each lost another row": (np.delete(LABELS, 3), np.delete(LABELS, 110)),
-    "other rows": (2 * SHUFFLED, 2 * SHUFFLED + 1),
+    "each lost a tenth": (
+        np.delete(np.arange(132), np.s_[1:121:10]),
+        np.delete(np.arange(132), np.s_[60:120:5]),
+    ),
+    "another order, and a row lost": (np.delete(LABELS, 3), SHUFFLED),
     "text": (SHUFFLED.astype(str), np.arange(N).astype(str)),
 }
 AGREEING = {
@@ -145,6 +150,12 @@ AGREEING = {
     "X made from an array": (np.arange(N), 2 * SHUFFLED),
     "y made from an array": (np.delete(LABELS, 3), np.arange(N)),
     "y made after a concat": (np.arange(N) % 60, np.arange(N)),
+    "a fold of shuffled rows, with X reset": (FOLD, np.random.default_rng(0).permutation(150)[FOLD]),
+    "a fold of filtered rows, with X reset": (FOLD, np.delete(np.arange(152), [7, 90])[FOLD]),
+    "a split of filtered rows, with y reset": (
+        np.delete(np.arange(152), [7, 90])[FOLD[SHUFFLED]],
+        FOLD[SHUFFLED],
+    ),
     "dates and numbers": (pd.date_range("2020", periods=N), 2 * SHUFFLED),
 }
 
@@ -206,6 +217,7 @@ DOUBTFUL_LABELS = {
     "case": (np.where(np.arange(N) % 5, Y, "No"), "only in case or spaces.*'No', 'no'"),
     "space": (np.where(np.arange(N) % 5, Y, "yes "), "only in case or spaces.*'yes', 'yes '"),
     "blank": (np.where(np.arange(N) % 5, Y, " "), "blank class ' '"),
+    "question mark": (np.where(np.arange(N) % 5, Y, "?"), r"blank class '\?'"),
     "nan as text": (np.where(np.arange(N) % 5, Y, "nan"), "blank class 'nan'"),
     "totals row": (at_row_70(CODES, CODES.sum(), int), f"just one row of {CODES.sum()}"),
     "quantity": (np.arange(N) % 61, "61 classes in 120 rows"),
@@ -317,3 +329,24 @@ def test_a_score_needs_some_weight(entry):
     with pytest.raises(ValueError, match="weights are all zero"):
         WITH_CLASSES[entry](FRAME, Y, sample_weight=0 * ONES)
     assert WITH_CLASSES[entry](FRAME, Y, sample_weight=2.0) == pytest.approx(WITH_CLASSES[entry](FRAME, Y))
+
+
+@pytest.mark.parametrize("metric", [metrics.accuracy, metrics.log_loss, metrics.roc_auc])
+def test_metrics_pair_lazy_predictions_with_their_own_labels(metric):
+    model = fitted()
+    rows = lazy(FRAME.assign(y=Y, key=np.arange(N) % 7)).shuffle("key")
+    assert metric(rows.y, model.predict_proba(rows)) == pytest.approx(metric(Y, model.predict_proba(FRAME)))
+    with pytest.raises(ValueError, match="order of its rows is not fixed"):
+        metric(rows.y.compute(), model.predict_proba(rows))
+
+
+def test_a_summary_notices_trials_that_were_passed_as_frequencies():
+    rates = SUCCESSES / TRIALS
+    model = LogisticRegression(penalty=None).fit(X, rates, TRIALS, trials=1)
+    with pytest.warns(UserWarning, match="numbers of trials behind rates"):
+        model.summary(X, rates, sample_weight=TRIALS, weight_type="frequency", trials=1)
+
+
+def test_a_metric_is_refused_as_a_scorer():
+    with pytest.raises(ValueError, match="make_scorer"):
+        LogisticRegressionCV(scoring=metrics.accuracy).fit(X, Y)

@@ -190,6 +190,7 @@ ZERO_ONE = np.arange(60) % 2
     [
         (2 * ZERO_ONE - 1, ZERO_ONE, "Code them alike"),
         (ZERO_ONE + 1, ZERO_ONE, "Code them alike"),
+        (np.arange(60) % 3 + 1, np.arange(60) % 3, "Code them alike"),
         (np.full(60, -1), ZERO_ONE, "Code them alike"),
         (["low.", "high."], ["low", "high"], "Code them alike"),
         (np.arange(60) % 20, ZERO_ONE, "not a count"),
@@ -216,3 +217,10 @@ def test_the_area_from_margins_is_that_from_probabilities(n_classes):
     expected = np.mean([reference.roc_auc_score(y == k, p[:, k]) for k in range(n_classes)])
     for scores in margins, np.log(p), p:
         assert metrics.roc_auc(y, scores) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
+def test_columns_that_are_named_for_the_classes_go_by_name(frame):
+    p = frame({"yes": [0.9, 0.2], "no": [0.1, 0.8]})
+    assert metrics.roc_auc(["yes", "no"], p) == metrics.accuracy(["yes", "no"], p) == 1
+    assert metrics.log_loss(["yes", "no"], p) == pytest.approx(-np.log([0.9, 0.8]).mean())

@@ -26,6 +26,8 @@ from fastlogreg.problem import Problem
 LEAST_LOG_PROBABILITY = np.log(np.finfo(np.float64).eps)
 # The most margins that are held at once, and the most entries of X that are copied at once.
 MARGINS_AT_ONCE, ENTRIES_AT_ONCE = 2**22, 2**19
+# Their functions take labels and predictions, and are easily mistaken for scorers.
+METRIC_MODULES = ("sklearn.metrics.", "fastlogreg.metrics")
 
 
 class HeldOut(NamedTuple):
@@ -89,6 +91,8 @@ FROM_MARGINS = {
 
 def scorer_of(scoring: Any) -> str | Callable[..., float]:
     """A name in `FROM_MARGINS`, or a function of a model, X and y."""
+    is_metric = inspect.isfunction(scoring) and scoring.__module__.startswith(METRIC_MODULES)
+    require(not is_metric, "scoring", scoring, "a function of a model, X and y; wrap a metric in make_scorer")
     if callable(scoring) or (isinstance(scoring, str) and scoring in FROM_MARGINS):
         return scoring
     expected = f"a function or one of {list(FROM_MARGINS)}; other names need scikit-learn"

@@ -11,6 +11,7 @@ from fastlogreg.estimators.settings import Settings, coefficient_names, require,
 from fastlogreg.inference.analysis import summarise
 from fastlogreg.inference.observations import Observations
 from fastlogreg.inference.summary import Summary
+from fastlogreg.messages import warn
 from fastlogreg.objective.interface import HESSIAN_LIMIT
 from fastlogreg.problem import Problem, Reading
 
@@ -66,6 +67,11 @@ class Summarising(LinearClassifier):
         base = base_position(base_class, classes.tolist())
 
         problem = data.problem
+        if data.has_trials_as_frequencies:
+            warn(
+                "Frequency weights say that each fraction in y was observed that many times. If they are the "
+                "numbers of trials behind rates, the errors are too small: pass `y * n` and `trials=n`."
+            )
         with fitting(problem.loss):
             check_match(problem, classes.tolist(), coef, settings)
             return summarise(

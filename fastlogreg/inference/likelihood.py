@@ -15,7 +15,7 @@ def saturated_loss(y: Any, sample_weight: Any, trials: Any, class_weight: Any) -
     if trials is None:
         return 0.0
     _, proportions, weights = weighted_outcomes(
-        outcomes_of(*in_memory(y, sample_weight, trials)), class_weight
+        outcomes_of(*in_memory(y=y, sample_weight=sample_weight, trials=trials)), class_weight
     )
     return float(np.sum(weights * (entr(proportions) + entr(1 - proportions))))
 

@@ -50,7 +50,7 @@ class Observations:
     @cached_property
     def fetched(self) -> list[Any]:
         """These are y, the sample weights and the trials, in memory."""
-        return in_memory(self.y, self.sample_weight, self.trials)
+        return in_memory(y=self.y, sample_weight=self.sample_weight, trials=self.trials)
 
     @cached_property
     def outcomes(self) -> Outcomes:
@@ -85,6 +85,14 @@ class Observations:
     def is_fractional(self) -> bool:
         """This tells whether some counts are not whole, so that the outcomes cannot be binomial."""
         return self.trials is not None and not self.counts.are_whole()
+
+    @property
+    def has_trials_as_frequencies(self) -> bool:
+        """This tells whether the frequency weights turn fractions into whole counts, as trials would."""
+        if not (self.weight_type == "frequency" and self.is_fractional):
+            return False
+        successes, trials, weights = self.counts
+        return bool(is_whole_count(successes * weights, trials * weights).all())
 
     @property
     def has_whole_counts(self) -> bool:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 PLAIN_TYPES = frozenset({np.ndarray, list, type(None)})
+# After a shuffle and a reset of one index, a training set's two indexes share its fraction of their labels.
+LARGEST_TRAINING_FRACTION = 0.95
 
 
 def has_index(values: Any) -> bool:
@@ -35,21 +37,45 @@ def misalignment(names: Sequence[str], arguments: Sequence[Any]) -> str | None:
             if disagree(first, index):
                 return (
                     f"{name} has the index of {first_name} in another order, or has other labels, but rows "
-                    f"are paired by position. Pass `{name}.loc[{first_name}.index]` to pair them by index, "
-                    f"or `{name}.to_numpy()` if they are in order."
+                    f"are paired by position. If they are in the same order, pass `{name}.to_numpy()`. "
+                    f"If the labels say which rows belong together, pass `{name}.loc[{first_name}.index]`."
                 )
     return None
 
 
 def disagree(a: Any, b: Any) -> bool:
-    """Return whether two indexes of one length label some row differently."""
+    """Return whether two indexes of one length show that their rows are in different places.
+
+    Whole numbers can differ for no such reason. A copy of X that was made from an array, or whose index was
+    reset, is numbered 0, 1, 2 and so on while y keeps its labels. Both may then be split into folds.
+    """
     if len(a) != len(b) or a.equals(b) or not are_comparable(a, b):
         return False
-    if is_default(a):
-        return is_permutation(b)
-    if is_default(b):
-        return is_permutation(a)
-    return True
+    if not (are_whole_numbers(a) and are_whole_numbers(b)):
+        return True
+    if is_default(a) or is_default(b):
+        return is_permutation(a) and is_permutation(b)
+    if is_renumbering(a.to_numpy(np.int64), b.to_numpy(np.int64)):
+        return False
+    shared_in_a = a[a.isin(b)]
+    shared_in_b = b[b.isin(a)]
+    overlap = min(len(shared_in_a), len(shared_in_b)) / len(a)
+    each_lost_other_rows = overlap > 0.5 and shared_in_a.equals(shared_in_b)
+    return overlap > LARGEST_TRAINING_FRACTION or each_lost_other_rows
+
+
+def are_whole_numbers(index: Any) -> bool:
+    return index.dtype.kind in "iu" and not index.hasnans
+
+
+def is_renumbering(a: np.ndarray, b: np.ndarray) -> bool:
+    """Return whether one array could be the positions of the other's labels in a sorted, filtered table.
+
+    A label then exceeds its position by the number of rows that were dropped before it, which only grows.
+    """
+    positions, labels = (a, b) if a.max() <= b.max() else (b, a)
+    n_dropped = (labels - positions)[np.argsort(positions, kind="stable")]
+    return bool(n_dropped[0] >= 0 and (np.diff(n_dropped) >= 0).all())
 
 
 def are_comparable(a: Any, b: Any) -> bool:
@@ -59,16 +85,10 @@ def are_comparable(a: Any, b: Any) -> bool:
 
 
 def is_default(index: Any) -> bool:
-    """Return whether the index is 0, 1, 2 and so on.
-
-    That is the index of anything made from an array, such as a scaled copy of X. It says nothing about the
-    rows, unless the other index has the same labels in another order.
-    """
+    """Return whether the index is 0, 1, 2 and so on."""
     return is_permutation(index) and index.is_monotonic_increasing
 
 
 def is_permutation(index: Any) -> bool:
     """Return whether the index holds each of the numbers from 0 to its length less 1."""
-    if index.dtype.kind not in "iu" or index.hasnans or index.min() != 0 or index.max() != len(index) - 1:
-        return False
-    return index.is_unique
+    return are_whole_numbers(index) and index.min() == 0 and index.max() == len(index) - 1 and index.is_unique

@@ -14,7 +14,7 @@ MOST_SPARSE_CLASSES = 1000
 # A larger total could overflow in a Hessian.
 LARGEST_TOTAL_WEIGHT = 1e100
 # What a missing value becomes in a file, or through `astype(str)`, in lower case.
-BLANK_LABELS = ("", "nan", "<na>", "nat")
+BLANK_LABELS = ("", "nan", "<na>", "nat", "?", "n/a", "#n/a", "null")
 
 
 def check_class_totals(classes: np.ndarray, totals: np.ndarray) -> None:

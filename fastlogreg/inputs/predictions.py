@@ -65,10 +65,11 @@ def match_scores(
     A single column scores the second class.
     """
     truth = read_truth(y_true, scores, sample_weight, name)
-    return _match_scores(truth, as_array(scores, name), labels, name)
+    return _match_scores(truth, scores, labels, name)
 
 
-def _match_scores(truth: Truth, scores: np.ndarray, labels: Any, name: str) -> tuple[Truth, np.ndarray]:
+def _match_scores(truth: Truth, given: Any, labels: Any, name: str) -> tuple[Truth, np.ndarray]:
+    scores = as_array(given, name)
     if scores.dtype.kind not in "biufO":
         raise ValueError(f"{name} must hold numbers, got {scores.dtype}.")
     if scores.dtype != np.float32:
@@ -94,7 +95,14 @@ def _match_scores(truth: Truth, scores: np.ndarray, labels: Any, name: str) -> t
             f"{len(truth.classes)}: {listing(truth.classes.tolist())}. "
             "Pass a column for each class, and `labels=model.classes_`."
         )
-    return truth, scores
+    return truth, _in_class_order(scores, list(getattr(given, "columns", ())), truth.classes.tolist())
+
+
+def _in_class_order(scores: np.ndarray, columns: list[Any], classes: list[Any]) -> np.ndarray:
+    """Return the scores in the order of the classes, if they came in a frame with those as its columns."""
+    if scores.ndim == 1 or not all(isinstance(name, str) for name in columns) or set(columns) != set(classes):
+        return scores
+    return scores[:, [columns.index(label) for label in classes]]
 
 
 def ranking_scores(scores: np.ndarray, name: str) -> np.ndarray:
@@ -128,7 +136,7 @@ def match_labels(
     truth = read_truth(y_true, y_pred, sample_weight, "y_pred")
     predicted = as_array(y_pred, "y_pred")
     if threshold is not None or _are_probabilities(predicted, truth.classes):
-        truth, scores = _match_scores(truth, predicted, labels, "y_pred")
+        truth, scores = _match_scores(truth, y_pred, labels, "y_pred")
         return truth, _predicted_codes(scores, threshold)
     # An array made from a list of text has lost any NaN.
     classes, codes = encode_labels(y_pred if isinstance(y_pred, list | tuple) else predicted, "y_pred")
@@ -170,6 +178,8 @@ def _look_differently_coded(truth: Truth, predicted: np.ndarray, n_in_union: int
         return False
     if n_true == 2:  # such as −1 and 1 against 0 and 1
         return n_in_union > 2 and len(predicted) <= 2
+    if predicted.tolist() == list(range(n_true)):  # the positions of the classes, from argmax
+        return True
     # A model that was fitted with trials predicts 0 and 1, while most of its counts are larger.
     return predicted.tolist() == [0, 1] and bool(np.isin(truth.classes, predicted)[truth.codes].mean() < 0.5)
 

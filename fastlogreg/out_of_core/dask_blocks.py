@@ -13,7 +13,7 @@ import scipy.sparse as sp
 
 from fastlogreg.inputs.alignment import has_index, joined_index, misalignment
 from fastlogreg.inputs.arrays import check_length, check_shape, count_rows
-from fastlogreg.inputs.containers import as_array, is_dask
+from fastlogreg.inputs.containers import as_array
 from fastlogreg.inputs.labels import as_labels
 from fastlogreg.messages import warn
 from fastlogreg.out_of_core.coded_batch import RawBatch
@@ -106,13 +106,13 @@ def as_column(values: Any, name: str) -> Any:
 
 
 def check_shuffles(columns: dict[str, Any]) -> None:
-    """Raise ValueError if a shuffle may have left X and another argument in different row orders."""
-    x_shuffles = unordered_shuffles(columns["X"].blocks)
-    for name, column in columns.items():
-        if isinstance(column, Blocks):
-            check_same_order(x_shuffles, unordered_shuffles(column.blocks), name)
-        elif isinstance(column, np.ndarray):
-            check_same_order(x_shuffles, set(), name)
+    """Raise ValueError if a shuffle may have left two of the arguments in different row orders."""
+    shuffles = {
+        name: unordered_shuffles(column.blocks) if isinstance(column, Blocks) else set()
+        for name, column in columns.items()
+        if isinstance(column, Blocks | np.ndarray)
+    }
+    check_same_order(shuffles)
 
 
 def lengths_of_x(X: Any, x_blocks: Blocks, per_row: dict[str, Any]) -> list[int]:
@@ -181,13 +181,13 @@ def read_dask(X: Any, y: Any, reading: Reading, sample_weight: Any, offset: Any,
     return read_parts(parts, reading)
 
 
-def fetch_together(arguments: Sequence[Any]) -> list[Any]:
+def fetch_together(arguments: dict[str, Any]) -> list[Any]:
     """Compute the Dask collections among the arguments in one graph, so that they share any shuffle."""
-    lazy = {
-        i: blocks_of(values).blocks for i, values in enumerate(arguments) if is_dask(values) and values.ndim
-    }
+    columns = {name: as_column(values, name) for name, values in arguments.items()}
+    check_shuffles(columns)
+    lazy = {name: column.blocks for name, column in columns.items() if isinstance(column, Blocks)}
     (computed,) = dask.compute(lazy)
-    return [np.concatenate(computed[i]) if i in lazy else values for i, values in enumerate(arguments)]
+    return [np.concatenate(computed[name]) if name in lazy else values for name, values in arguments.items()]
 
 
 def score_block(count_correct: Callable[..., np.ndarray], *arguments: Any) -> tuple[np.ndarray, list[str]]:

@@ -1,5 +1,6 @@
 """Whether Dask collections can be trusted to give their rows in the same order. Imports Dask."""
 
+from itertools import pairwise
 from typing import Any
 
 # Rows leave a shuffle on disk, or between workers, in the order in which they arrived.
@@ -18,13 +19,14 @@ def unordered_shuffles(blocks: list[Any]) -> set[str]:
     return {name for name in names if name.startswith(SHUFFLE_IDENTITIES)}
 
 
-def check_same_order(x_shuffles: set[str], shuffles: set[str], name: str) -> None:
-    """Raise ValueError unless X and the argument `name` come out of the very same shuffles, if any."""
-    if shuffles != x_shuffles:
-        shuffled, other = ("X", name) if x_shuffles else (name, "X")
-        raise ValueError(
-            f"{shuffled} comes from a Dask shuffle, such as a merge or a sort, so the order of its rows is "
-            f"not fixed, and they cannot be paired with a separate {other}. Pass columns of one Dask frame, "
-            "as in `fit(rows[features], rows[label])`, or call `persist()` on the frame before taking both "
-            "from it."
-        )
+def check_same_order(shuffles: dict[str, set[str]]) -> None:
+    """Raise ValueError unless all the named arguments come out of the very same shuffles, if any."""
+    for first, second in pairwise(shuffles):
+        if shuffles[first] != shuffles[second]:
+            shuffled, other = (first, second) if shuffles[first] else (second, first)
+            raise ValueError(
+                f"{shuffled} comes from a Dask shuffle, such as a merge or a sort, so the order of its rows "
+                f"is not fixed, and they cannot be paired with a separate {other}. Pass columns of one Dask "
+                "frame, as in `fit(rows[features], rows[label])`, and not their `values`, which each repeat "
+                "the shuffle. Or call `persist()` on the frame before taking both from it."
+            )

@@ -26,10 +26,10 @@ def read_source(
     return read_dask(X, y, reading, sample_weight, offset, trials)
 
 
-def in_memory(*arguments: Any) -> list[Any]:
+def in_memory(**arguments: Any) -> list[Any]:
     """Return the arguments with each Dask collection fetched as an array, all in the same order of rows."""
-    if not any(map(is_dask, arguments)):
-        return list(arguments)
+    if not any(map(is_dask, arguments.values())):
+        return list(arguments.values())
     from fastlogreg.out_of_core.dask_blocks import fetch_together
 
     return fetch_together(arguments)
