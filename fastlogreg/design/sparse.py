@@ -17,6 +17,8 @@ TILE_ROWS = 64
 FAR_FROM_ZERO = 100
 # So is one this large, such as times in milliseconds, whose differences may be all that matters.
 HUGE_VALUE = 1e11
+# Looking up an entry's column and copying it takes this many times as long as reading it in a pass.
+SELECTION_COST = 2
 
 
 def unsigned(indices: np.ndarray) -> np.ndarray:
@@ -210,7 +212,7 @@ class SparseMatrix(DesignMatrix):
         columns = np.arange(self.n_features) if columns is None else columns
         new_index = np.full(self.n_features, -1, np.int32 if len(columns) < 2**31 else np.int64)
         new_index[columns] = np.arange(len(columns))
-        n_blocks = block_count(self.n_entries * len(rows) / max(1, self.n_rows), self.n_jobs)
+        n_blocks = block_count(SELECTION_COST * self.n_entries * len(rows) / max(1, self.n_rows), self.n_jobs)
         counts = np.zeros(len(rows), np.uint64)
         if len(columns):
             selection.count_kept(n_blocks, self.storage, rows, new_index, counts)

@@ -68,7 +68,7 @@ class Path:
     def fit(self, C: float, start: np.ndarray | None, n_spent: int = 0) -> Stage:
         """Fit from a start that has already taken `n_spent` iterations."""
         history = History(self.loss)
-        stop = replace(self.stop, max_iter=self.stop.max_iter - n_spent)
+        stop = replace(self.stop, max_iter=self.stop.max_iter - n_spent) if n_spent else self.stop
         result = solve(self.objective(C), start, stop, self.request, history)
         return Stage(result, n_spent + history.n_iterations)
 

@@ -62,7 +62,7 @@ class Ranges(NamedTuple):
 
 def penalty_at(unit: Penalty, C: float) -> Penalty:
     """Return the penalty at C, given that at C = 1."""
-    return replace(unit, l1=unit.l1 / C, l2=unit.l2 / C)
+    return Penalty(unit.l1 / C, unit.l2 / C, unit.lower, unit.upper)
 
 
 def fully_shrunk(loss: Loss, unit: Penalty, stop: Stop) -> np.ndarray:
