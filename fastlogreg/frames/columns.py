@@ -16,10 +16,12 @@ from fastlogreg.messages import RowError, listing
 Name = str | int  # a column's name or integer label, or its position in a table that has neither
 Level = str | int | float | Decimal | bool | None
 
+_PLAIN_TYPES = frozenset({str, int, bool, type(None)})
+
 
 def as_level(value: Any) -> Level:
     """Return a category as a plain Python value, so that 3, 3.0 and np.int8(3) are one level."""
-    if value is None or type(value) in (str, int, bool):
+    if type(value) in _PLAIN_TYPES:
         return value
     if isinstance(value, np.bool_):
         return bool(value)
@@ -32,6 +34,11 @@ def as_level(value: Any) -> Level:
             return _decimal_level(value, number)
         return int(number) if number.is_integer() else number
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def as_levels(values: list[Any]) -> list[Level]:
+    """Return `as_level` of each value, which for text and integers is the list itself."""
+    return values if set(map(type, values)) <= _PLAIN_TYPES else list(map(as_level, values))
 
 
 def _decimal_level(value: Decimal, nearest_float: float) -> Level:
@@ -92,7 +99,7 @@ def read_training_columns(table: Table, names: list[Name], categorical: set[Name
     """Read all the table's columns, with what only a fit needs to know about them."""
     positions = {name: j for j, name in enumerate(names)}
     columns = read_columns(table, positions, categorical)
-    orders = {name: list(map(as_level, table.declared_order(positions[name]))) for name in columns.factors}
+    orders = {name: as_levels(table.declared_order(positions[name])) for name in columns.factors}
     return replace(columns, orders=orders, labels=labels_of(table))
 
 
@@ -114,7 +121,7 @@ def read_columns(
         codes, values = table.factorize(position)
         if rounds_decimals:
             values = [float(value) if isinstance(value, Decimal) else value for value in values]
-        factors[name] = codes, [as_level(value) for value in values]
+        factors[name] = codes, as_levels(values)
         if kind is Kind.TEXT:
             text.add(name)
     numbers = table.numbers([positions[name] for name in numeric]) if numeric else np.empty((table.n_rows, 0))

@@ -82,7 +82,7 @@ def _order_levels(counts: LevelCounts) -> list[Level]:
     numbers = [level for level in counts.rows if not (level is None or isinstance(level, str))]
     numbers.sort(key=_as_written)
     strings = sorted(level for level in counts.rows if isinstance(level, str))
-    edges = {text: (float(m[1]), float(m[2])) for text in strings if (m := _BIN.fullmatch(text))}
+    edges = {m[0]: (float(m[1]), float(m[2])) for m in filter(None, map(_BIN.fullmatch, strings))}
     bins = sorted(edges, key=edges.__getitem__)
     return [*numbers, *bins, *(text for text in strings if text not in edges), *missing]
 

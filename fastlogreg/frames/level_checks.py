@@ -105,6 +105,9 @@ def _lookalikes(rows: dict[Level, int]) -> tuple[Level, Level] | None:
     """Return two levels that are written the same but for case and white space, if there are any."""
     if not any(isinstance(level, str) for level in rows):
         return None
+    spellings = plain_spelling("\0".join(map(str, rows))).split("\0")  # far quicker than one at a time
+    if len(set(spellings)) == len(spellings):
+        return None
     first_spelling: dict[str, Level] = {}
     for level in rows:
         if level is not None:

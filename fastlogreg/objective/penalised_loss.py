@@ -83,7 +83,8 @@ class Restriction(NamedTuple):
 
     def widen(self, coef: np.ndarray) -> np.ndarray:
         wide = np.zeros((len(coef), self.n_all_features + 1), order=self.objective.loss.order)
-        wide[:, np.append(self.features, -1)] = coef
+        wide[:, self.features] = coef[:, :-1]
+        wide[:, -1] = coef[:, -1]
         return wide
 
 

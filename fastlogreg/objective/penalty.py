@@ -79,7 +79,7 @@ class Penalty:
 
     def value(self, coef: np.ndarray) -> float:
         ridge = inner(self.l2 * coef, coef) / 2
-        return ridge if self.is_smooth else ridge + float((np.abs(coef) @ self.l1).sum())
+        return ridge if self.is_smooth else ridge + sum((np.abs(coef) @ self.l1).tolist())
 
     def change(self, coef: np.ndarray, step: np.ndarray) -> float:
         """Return P(coef + step) − P(coef), without the cancellation of subtracting the two."""
@@ -88,7 +88,7 @@ class Penalty:
         return ridge if self.is_smooth else ridge + self.l1_change(coef, step)
 
     def l1_change(self, coef: np.ndarray, step: np.ndarray) -> float:
-        return float(((np.abs(coef + step) - np.abs(coef)) @ self.l1).sum())
+        return sum(((np.abs(coef + step) - np.abs(coef)) @ self.l1).tolist())
 
     def clip(self, coef: np.ndarray) -> np.ndarray:
         return coef if self.is_smooth or not self.is_bounded else np.clip(coef, self.lower, self.upper)

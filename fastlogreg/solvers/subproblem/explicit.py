@@ -51,7 +51,9 @@ def solve_explicitly(
 def solve_by_coordinates(
     matrix: np.ndarray, gradient: np.ndarray, coef: np.ndarray, penalty: Penalty
 ) -> Solution:
-    l1, lower, upper = np.concatenate([(penalty.l1, penalty.lower, penalty.upper)] * len(coef), axis=1)
+    l1, lower, upper = penalty.l1, penalty.lower, penalty.upper
+    if len(coef) > 1:
+        l1, lower, upper = np.tile([l1, lower, upper], len(coef))
     start = coef.ravel()
     start_gradient = gradient.ravel()
     x = start.copy()
@@ -73,7 +75,7 @@ def solve_by_coordinates(
         previous = decrease
         decrease = -float(step @ (start_gradient + x_gradient) / 2 + l1 @ (np.abs(x) - np.abs(start)))
         violations = kkt_violations(penalty, x.reshape(coef.shape), x_gradient.reshape(coef.shape))
-        solved = not violations[(x <= low) | (x >= high)].any()
+        solved = not np.count_nonzero(violations[(x <= low) | (x >= high)])
         # Along a direction whose curvature is round-off, the matrix may be indefinite and the rounds diverge.
         is_lost = step @ product < ROUND_OFF_CURVATURE * (step**2 @ matrix.diagonal())
         if solved or is_lost or decrease - previous <= NEGLIGIBLE_ROUND * decrease:
