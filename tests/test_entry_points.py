@@ -83,6 +83,7 @@ MISSING_LABELS = {
     "masked": np.ma.array(Y.astype(str), mask=np.arange(N) == 70),
     "NumPy text": WITH_NONE.astype(np.dtypes.StringDType(na_object=None)),
     "pandas text": pd.array(WITH_NONE, "string"),
+    "pandas integers": pd.array(at_row_70(CODES, None), "Int64"),
     "pandas categories": pd.Series(WITH_NONE, dtype="category"),
     "Polars": pl.Series(WITH_NONE.tolist(), dtype=pl.Categorical),
     "Arrow": pa.array(WITH_NONE),
@@ -95,6 +96,7 @@ BAD_ROWS = {
     **{name: ({"y": y}, "missing label at row 70") for name, y in MISSING_LABELS.items()},
     "negative weight": ({"sample_weight": at_row_70(ONES, -1, float)}, "sample_weight: -1 at row 70"),
     "NaN weight": ({"sample_weight": at_row_70(ONES, np.nan, float)}, "sample_weight contains NaN.* row 70"),
+    "NA weight": ({"sample_weight": pd.array(at_row_70(ONES, None), "Float64")}, "sample_weight.* row 70"),
     "null weight": ({"sample_weight": NULL_WEIGHT}, "sample_weight contains NaN.* row 70"),
     "text weight": ({"sample_weight": at_row_70(ONES, "?")}, "sample_weight must hold numbers.* row 70"),
 }

@@ -92,7 +92,8 @@ class Observations:
         if not (self.weight_type == "frequency" and self.is_fractional):
             return False
         successes, trials, weights = self.counts
-        return bool(is_whole_count(successes * weights, trials * weights).all())
+        has_fractions = not is_whole_count(successes, trials).all()
+        return has_fractions and bool(is_whole_count(successes * weights, trials * weights).all())
 
     @property
     def has_whole_counts(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from fastlogreg.inputs.containers import as_array, is_missing
+from fastlogreg.inputs.containers import as_array, is_masked, is_missing
 from fastlogreg.messages import RowError
 
 FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
@@ -21,7 +21,7 @@ class NotANumber(RowError, TypeError):
 
 def as_numbers(values: Any, name: str) -> np.ndarray:
     """Return the values as an array of real numbers, converting them only if they are of another kind."""
-    if np.ma.is_masked(values):
+    if is_masked(values):
         row, *columns = np.argwhere(np.atleast_1d(values.mask))[0].tolist()
         raise RowError(
             f"Input {name} contains a masked value at [", row, "".join(f", {j}" for j in columns) + "]."

@@ -31,11 +31,16 @@ def is_record_batch(X: Any) -> bool:
     return isinstance(X, getattr(sys.modules.get("pyarrow"), "RecordBatch", ()))
 
 
+def is_masked(values: Any) -> bool:
+    """Return whether a NumPy masked array hides a value. NumPy's own test takes pandas' arrays for such."""
+    return isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values)
+
+
 def as_array(values: Any, name: str) -> np.ndarray:
     """Return any container as a NumPy array, in which a missing value is None, NaN or pandas' NA."""
     if hasattr(type(values), "collect"):
         raise ValueError(f"{name} is a lazy {type(values).__name__}. Call its `collect()` first.")
-    if np.ma.is_masked(values):
+    if is_masked(values):
         return np.where(values.mask, np.array(None), values.data)
     if pyarrow := sys.modules.get("pyarrow"):
         # Arrow's own conversion gives a null in a chunked dictionary column the dictionary's last value.
