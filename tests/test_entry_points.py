@@ -83,7 +83,6 @@ MISSING_LABELS = {
     "masked": np.ma.array(Y.astype(str), mask=np.arange(N) == 70),
     "NumPy text": WITH_NONE.astype(np.dtypes.StringDType(na_object=None)),
     "pandas text": pd.array(WITH_NONE, "string"),
-    "pandas integers": pd.array(at_row_70(CODES, None), "Int64"),
     "pandas categories": pd.Series(WITH_NONE, dtype="category"),
     "Polars": pl.Series(WITH_NONE.tolist(), dtype=pl.Categorical),
     "Arrow": pa.array(WITH_NONE),
@@ -124,6 +123,13 @@ def test_bad_arguments_are_refused_everywhere(entry):
     for arguments, message in BAD_WHOLES.values():
         with pytest.raises(ValueError, match=message):
             ENTRY_POINTS[entry](**{"X": FRAME, "y": Y} | arguments)
+
+
+@pytest.mark.parametrize("entry", FITS | METRICS)
+@pytest.mark.parametrize("dtype", ["Int64", "Float64", "boolean"])
+def test_a_missing_label_in_a_nullable_array_is_named(entry, dtype):
+    with pytest.raises(RowError, match="missing label at row 70"):
+        ENTRY_POINTS[entry](FRAME, pd.array(at_row_70(CODES, None), dtype))
 
 
 @pytest.mark.parametrize("entry", WITH_CLASSES)
