@@ -25,6 +25,8 @@ DISAGREEMENT = 4
 SLOW_PROGRESS = 1 / 8
 # or far from it, if the step before gained less than this fraction of its estimate.
 SHORTFALL = 1 / 20
+# A sample's step errs by far more than this fraction of its decrease, which its solve may therefore leave.
+REMAINDER = 1e-3
 
 
 class Iterate(NamedTuple):
@@ -76,7 +78,7 @@ class SampledHessian:
 
     def solve(self, point: Point, gradient: np.ndarray) -> tuple[np.ndarray, float]:
         if self.by_coordinates:
-            solution = solve_by_coordinates(self.matrix, gradient, point.coef, self.penalty)
+            solution = solve_by_coordinates(self.matrix, gradient, point.coef, self.penalty, REMAINDER)
             return solution.step, 2 * solution.decrease
         step = self.memory.step(gradient.ravel(), partial(solve_factored, self.factor))
         return step.reshape(gradient.shape), -float(step @ gradient.ravel())

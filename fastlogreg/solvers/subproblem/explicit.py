@@ -14,10 +14,12 @@ from fastlogreg.kernels.active_set import step_within_box, sweep_coordinates
 from fastlogreg.objective.penalty import Penalty
 from fastlogreg.solvers.subproblem.cholesky import cholesky, is_reliable, solve_factored
 
-SWEEPS_PER_ROUND = 12
+SWEEPS_PER_ROUND = 4
 MOST_ROUNDS = 100
 # Coordinate descent ends with a round that adds less than this fraction to the decrease.
 NEGLIGIBLE_ROUND = 1e-5
+# The active set's violations are round-off if they predict less than this fraction of the decrease.
+ROUND_OFF_REMAINDER = 1e-22
 # A step's curvature is round-off below this fraction of what the diagonal alone would give it.
 ROUND_OFF_CURVATURE = 1e-13
 # The kernel does about this many multiply-adds before Python gets a turn to see Ctrl-C.
@@ -49,8 +51,13 @@ def solve_explicitly(
 
 
 def solve_by_coordinates(
-    matrix: np.ndarray, gradient: np.ndarray, coef: np.ndarray, penalty: Penalty
+    matrix: np.ndarray,
+    gradient: np.ndarray,
+    coef: np.ndarray,
+    penalty: Penalty,
+    remainder: float = ROUND_OFF_REMAINDER,
 ) -> Solution:
+    """Solve until freeing more coefficients is predicted to add under `remainder` times the decrease."""
     l1, lower, upper = penalty.l1, penalty.lower, penalty.upper
     if len(coef) > 1:
         l1, lower, upper = np.tile([l1, lower, upper], len(coef))
@@ -75,10 +82,13 @@ def solve_by_coordinates(
         previous = decrease
         decrease = -float(step @ (start_gradient + x_gradient) / 2 + l1 @ (np.abs(x) - np.abs(start)))
         violations = kkt_violations(penalty, x.reshape(coef.shape), x_gradient.reshape(coef.shape))
-        solved = not np.count_nonzero(violations[(x <= low) | (x >= high)])
+        violations[(low < x) & (x < high)] = 0
+        solved = not np.count_nonzero(violations)
+        if solved or violations**2 @ (0.5 / matrix.diagonal()) <= remainder * decrease:
+            break
         # Along a direction whose curvature is round-off, the matrix may be indefinite and the rounds diverge.
         is_lost = step @ product < ROUND_OFF_CURVATURE * (step**2 @ matrix.diagonal())
-        if solved or is_lost or decrease - previous <= NEGLIGIBLE_ROUND * decrease:
+        if is_lost or decrease - previous <= NEGLIGIBLE_ROUND * decrease:
             break
     return Solution(step.reshape(coef.shape), decrease, solved, factor)
 
