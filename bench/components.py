@@ -35,6 +35,7 @@ COMPONENTS: dict[str, tuple[Any, str, Any]] = {
     "compiled-steps": (plan, "suits_compiled_steps", never),
     "sample-start": (plan, "sample_rows", never),
     "sampled-hessian": (plan, "suits_sampled_hessian", never),
+    "hessian-reuse": (plan, "suits_hessian_reuse", never),
     "newton-cg": (plan, "FEW_COEFFICIENTS", np.inf),
     "lbfgs": (plan, "suits_lbfgs", never),
     "row-space": (plan, "suits_row_space", never),

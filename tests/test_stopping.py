@@ -153,17 +153,20 @@ def test_no_penalty_and_no_hessian(no_hessian):
 @pytest.mark.parametrize(
     ("shape", "l1_ratio"), [((30_000, 80, 2), 0), ((30_000, 80, 2), 1), ((12_000, 40, 3), 0)]
 )
-def test_the_hessian_before_the_last_step_bounds_the_gap(shape, l1_ratio, monkeypatch):
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_the_hessian_before_the_last_step_bounds_the_gap(shape, l1_ratio, in_memory, monkeypatch):
     from_kept, found = NewtonCholeskyRun.from_kept, []
     monkeypatch.setattr(
         NewtonCholeskyRun, "from_kept", lambda *args: found.append(from_kept(*args)) or found[-1]
     )
     monkeypatch.setattr(sampling, "USUAL_BYTES", 1)
+    monkeypatch.setattr(plan, "suits_sampled_hessian", lambda shape: False)
     X, y = make_data(*shape)
     n_reused = 0
     for tol in (1e-1, 1e-3, 1e-5, 1e-6):
         found.clear()
-        model = LogisticRegression(C=0.1, l1_ratio=l1_ratio, tol=tol).fit_batches(lambda: [(X, y)])
+        model = LogisticRegression(C=0.1, l1_ratio=l1_ratio, tol=tol)
+        model.fit(X, y) if in_memory else model.fit_batches(lambda: [(X, y)])
         if found and found[-1]:
             reference, n_reused = Objective(model, X, y), n_reused + 1
             coef = reference.coef_of(model)

@@ -67,7 +67,7 @@ MOST_LBFGS_STEPS = 40
 # Dual ascent gives way after as many epochs as this many Hessians cost passes.
 DUAL_HESSIANS = 3
 # Its first iterations have this many epochs, which makes evaluating the objective a small part of them.
-EPOCHS_PER_ITERATION = 10
+EPOCHS_PER_ITERATION = 20
 # It certifies a fit with up to this many unpenalised coefficients.
 DUAL_UNPENALISED_COEFFICIENTS = 500
 
@@ -208,7 +208,7 @@ def newton_cholesky(shape: Shape, by_coordinates: bool, needs_dual_point: bool) 
         return NewtonCholesky(by_coordinates=by_coordinates, reuse=is_dear)
     if is_dear and suits_sampled_hessian(shape):
         return NewtonCholesky(n_terms, by_coordinates, certify_from_sample=not needs_dual_point)
-    return NewtonCholesky(by_coordinates=by_coordinates)
+    return NewtonCholesky(by_coordinates=by_coordinates, reuse=suits_hessian_reuse(shape))
 
 
 def hessian_free(
@@ -280,6 +280,10 @@ def suits_hessian(shape: Shape, penalty: Penalty) -> bool:
 def suits_sampled_hessian(shape: Shape) -> bool:
     """Rows in memory always do. `bench.components` replaces this rule to measure the exact Hessian."""
     return shape.in_memory
+
+
+def suits_hessian_reuse(shape: Shape) -> bool:
+    return shape.n_terms * shape.term_cost > NEGLIGIBLE_COST
 
 
 def suits_working_set(shape: Shape, penalty: Penalty) -> bool:

@@ -49,7 +49,7 @@ SETTLED_MOVE = 1e-8
 class NewtonCholesky:
     n_terms: float = np.inf  # in the sample that chooses steps
     by_coordinates: bool = False  # whether even a smooth subproblem is solved by coordinate descent
-    reuse: bool = False  # whether a Hessian of rows out of core is dear enough to serve the last point too
+    reuse: bool = False  # whether the exact Hessian is dear enough to serve the last point too
     certify_from_sample: bool = True  # which leaves no dual point for a working set
     most_cuts: float = np.inf
 
@@ -161,17 +161,24 @@ class NewtonCholeskyRun(LineSearchRun):
         )
 
     def will_certify_next(self, solution: Solution, allowed_gap: float) -> bool:
-        """Forecast the next gap by quadratic convergence; warily, since a miss costs a pass."""
+        """Forecast the next gap by quadratic convergence; warily out of core, where a miss costs a pass."""
         gap = 2 * solution.decrease
-        if not (0 < gap < self.last_gap and move_bound(self.loss, solution.step) <= SELF_CONCORDANCE_RADIUS):
+        if not (self.loss.in_memory or move_bound(self.loss, solution.step) <= SELF_CONCORDANCE_RADIUS):
             return False
-        return FORECAST_MARGIN * gap * (gap / self.last_gap) ** 2 <= allowed_gap
+        if 0 < gap < self.last_gap:
+            return FORECAST_MARGIN * gap * (gap / self.last_gap) ** 2 <= allowed_gap
+        return self.loss.in_memory and FORECAST_MARGIN * gap * gap <= allowed_gap * self.value
 
     def from_kept(
         self, kept: KeptHessian, gradient: np.ndarray, allowed_gap: float, is_last: bool
     ) -> Assessment | None:
         """Certify with the last Hessian, divided by e for each unit of log-odds that rows have moved."""
-        move = move_bound(self.loss, self.coef - kept.point.coef)
+        change = self.coef - kept.point.coef
+        move = (
+            kept.point.loss.hessian.largest_move(change)
+            if self.loss.in_memory
+            else move_bound(self.loss, change)
+        )
         if not move <= SELF_CONCORDANCE_RADIUS:
             return None
         scale = np.exp(-move)
@@ -189,9 +196,9 @@ class NewtonCholeskyRun(LineSearchRun):
                 if certificate and certificate.gap <= allowed_gap
                 else None
             )
-        if is_last:
+        if self.loss.in_memory or is_last:
             return None
-        self.used_kept = True  # a new Hessian would cost a pass of its own
+        self.used_kept = True  # out of core, a new Hessian would cost a pass of its own
         return Assessment(gap, self.solve(kept.matrix, gradient).step)
 
     def terms_to_certify(self, sample: SampledHessian, step: np.ndarray, closeness: float) -> float:
