@@ -12,6 +12,7 @@ from importlib import import_module
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 
 from bench import fits, generators, reference
 from bench.contest import OURS, Contest, Entrant
@@ -107,6 +108,38 @@ def stream(scale: float, seed: int) -> Contest:
     # One pass ends about p / n from the optimum at best, so fewer rows need a looser bar.
     accuracy = max(1e-3, 1000 / len(w.y))
     return like_a_fit(w, "one partial_fit pass", ours=ours, peers=peers, accuracy=accuracy, required=5)
+
+
+def predict_then_learn(library: str, batches: list[tuple[Any, np.ndarray]]) -> Call:
+    """A call that predicts each batch before it learns it, and gives those predictions' log-loss."""
+    module = import_module(MODULES[library])
+    peer = {"loss": "log_loss", "learning_rate": "constant", "eta0": 0.05}
+
+    def call() -> float:
+        model = module.LogisticRegression() if library == OURS else module.SGDClassifier(**peer)
+        model.partial_fit(*batches[0], classes=[0, 1])
+        losses = []
+        for X, y in batches[1:]:
+            losses.append(-np.log(model.predict_proba(X)[np.arange(len(y)), y]).mean())
+            model.partial_fit(X, y)
+        return float(np.mean(losses))
+
+    return call
+
+
+def hashed_stream(scale: float, seed: int) -> Contest:
+    """Rows of 20 factors, whose 61,000 levels are hashed into 2²⁴ columns."""
+    rng = np.random.default_rng(seed)
+    n_rows = 100 * max(5, round(100 * scale))
+    width = int(2**24 * min(1, scale))
+    levels = 3050 * np.arange(20) + (3050 * rng.random((n_rows, 20)) ** 3).astype(int)
+    y = (rng.normal(0, 0.4, 61_000)[levels].sum(axis=1) + rng.logistic(size=n_rows) > 0).astype(int)
+    columns = np.sort(rng.choice(width, 61_000, replace=False))[levels].astype(np.int32).ravel()
+    indptr = 20 * np.arange(n_rows + 1, dtype=np.int32)
+    X = sp.csr_array((np.ones(len(columns)), columns, indptr), (n_rows, width))
+    batches = [(X[start : start + 100], y[start : start + 100]) for start in range(0, n_rows, 100)]
+    description = f"predict, then partial_fit, {len(batches)} times on 100 × {width:,} hashed columns"
+    return Contest(description, batches, **both(predict_then_learn), score=as_is, accuracy=0.1, required=10)
 
 
 def sgd(scale: float, seed: int) -> Contest:
@@ -310,6 +343,7 @@ JOBS: dict[str, Callable[[float, int], Contest]] = {
     "predict_one": partial(predict, 1, 15),
     "predict_many": partial(predict, 2_000_000, 2),
     "partial_fit": stream,
+    "hashed_stream": hashed_stream,
     "sgd": sgd,
     "cv": cv,
     "path_wide": partial(path, WORKLOADS["wide_l1"]),

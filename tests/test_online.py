@@ -10,7 +10,7 @@ from reference import STORAGES, make_data, objective, optimum, reached
 
 from fastlogreg import LogisticRegression, load
 from fastlogreg.objective.memory_loss import MemoryHessian
-from fastlogreg.online import block_learner
+from fastlogreg.online import dense_block
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -111,7 +111,8 @@ def test_going_on_from_a_fit(width, through_file, tmp_path):
     fitted, best = model.coef_.copy(), reached(LogisticRegression(C=0.1).fit(X, y), X, y)
     before = reached(model, X, y) - best
     model.partial_fit(X[8000:8001], y[8000:8001])
-    assert 0 < np.abs(model.coef_ - fitted).max() < 0.02
+    exact_move = np.abs(LogisticRegression(C=0.1).fit(X[:8001], y[:8001]).coef_ - fitted).max()
+    assert exact_move / 2 < np.abs(model.coef_ - fitted).max() < 2 * exact_move
     assert reached(feed(model, X[8001:], y[8001:]), X, y) - best < before * 0.7
 
 
@@ -272,7 +273,7 @@ def test_wide_blocks_take_few_hessians_and_lose_nothing(monkeypatch, C):
     monkeypatch.setattr(MemoryHessian, "matrix", lambda *given: calls.append(1) or matrix(*given))
     model = feed(LogisticRegression(C=C), X, y, 1000)
     n_hessians = len(calls)
-    monkeypatch.setattr(block_learner, "MIN_LBFGS_COEFFICIENTS", np.inf)
+    monkeypatch.setattr(dense_block, "MIN_LBFGS_COEFFICIENTS", np.inf)
     newton = feed(LogisticRegression(C=C), X, y, 1000)
     assert n_hessians <= 0.7 * (len(calls) - n_hessians)
     assert reached(model, X, y) < reached(newton, X, y) * 1.01

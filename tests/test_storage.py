@@ -225,7 +225,7 @@ def test_foreign_files(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d: d.update(version=2), "format version 2.*Upgrade"),
+        (lambda d: d.update(version=3), "format version 3.*Upgrade"),
         (lambda d: d.update(format="other"), "not a fastlogreg model"),
         (lambda d: d.update({"class": "Ridge"}), "holds a Ridge"),
         (lambda d: d["parameters"].update(novel=1), "novel.*Upgrade"),

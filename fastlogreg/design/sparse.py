@@ -8,6 +8,7 @@ import scipy.sparse as sp
 
 from fastlogreg.design.matrix import LARGEST_VALUE, DesignMatrix, read_only, refuse_value
 from fastlogreg.kernels import selection
+from fastlogreg.kernels.column_slots import collect_columns, renumber_columns
 from fastlogreg.kernels.simd import padded
 from fastlogreg.kernels.threads import block_count
 from fastlogreg.kernels.tiles import Sparse
@@ -69,6 +70,13 @@ def check_structure(X: Any, n_jobs: int | None) -> tuple[Sparse, bool, bool]:
     return storage, not n_out_of_order, bool(n_bad)
 
 
+def used_columns_of(X: Any) -> tuple[np.ndarray, Any]:
+    """Return the columns that a valid CSR matrix uses, and the matrix of only those."""
+    columns, positions = np.unique(X.indices[: X.nnz], return_inverse=True)
+    arrays = X.data[: X.nnz], positions.astype(X.indices.dtype), X.indptr
+    return columns, sp.csr_array(arrays, (X.shape[0], len(columns)))
+
+
 def empty_storage(like: Sparse, indptr: np.ndarray, n_features: int) -> Sparse:
     """Allocate CSR storage for `indptr`, with the dtype and the intercept's column of `like`."""
     data = None if like.data is None else np.empty(int(indptr[-1]), like.data.dtype)
@@ -124,6 +132,17 @@ class SparseMatrix(DesignMatrix):
         if has_bad_values:
             matrix.refuse_bad_values()
         return matrix
+
+    def narrowed(self, kept: np.ndarray) -> tuple[np.ndarray, Self]:
+        """Return the rising columns that have an entry or are `kept`, and the matrix of only those."""
+        X = self.storage
+        indices = np.concatenate([X.indices[: self.n_entries], kept.astype(X.indices.dtype)])
+        keys = np.zeros(2 ** (2 * len(indices)).bit_length(), np.int64)
+        columns = np.empty(len(indices), np.intp)
+        columns = np.sort(columns[: collect_columns(indices, keys, columns)])
+        renumber_columns(columns, keys, np.empty(len(keys), indices.dtype), indices)
+        storage = X._replace(indices=indices[: self.n_entries], n_features=len(columns))
+        return columns, type(self)(storage, self.n_jobs)
 
     def to_scipy(self) -> Any:
         X = self.storage

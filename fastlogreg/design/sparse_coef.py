@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
-from fastlogreg.design.sparse import check_structure
+from fastlogreg.design.sparse import check_structure, used_columns_of
 
 # Looking up one entry's coefficients, and setting up the look-ups, cost as much as filling this many zeros.
 LOOK_UP_COST, SET_UP_COST = 200, 200_000
@@ -24,7 +24,7 @@ def with_dense_coef(X: Any, coef: Any, n_jobs: int | None) -> tuple[Any, np.ndar
     _, _, has_bad_values = check_structure(X, n_jobs)
     if has_bad_values:  # keep every column, so that the error gives the caller's column number
         return X, coef.toarray("F")
-    used, positions = np.unique(X.indices[: X.nnz], return_inverse=True)
+    used, used_X = used_columns_of(X)
     used = used.astype(coef.indices.dtype)
     used_coef = np.zeros((coef.shape[0], len(used)), order="F")
     for row, start, stop in zip(used_coef, coef.indptr, coef.indptr[1:], strict=False):
@@ -32,5 +32,4 @@ def with_dense_coef(X: Any, coef: Any, n_jobs: int | None) -> tuple[Any, np.ndar
             # Leaving the last index out of the search keeps every result inside the row.
             entries = start + coef.indices[start : stop - 1].searchsorted(used)
             row[:] = np.where(coef.indices[entries] == used, coef.data[entries], 0)
-    used_X = sp.csr_array((X.data[: X.nnz], positions.astype(np.int32), X.indptr), (X.shape[0], len(used)))
     return used_X, used_coef

@@ -28,10 +28,24 @@ from fastlogreg.storage import model_file
 # Parameters that may hold any object. No prediction depends on them, so a model can be saved without them.
 DISPENSABLE_PARAMETERS = ("cv", "scoring", "random_state")
 PREDICTED_WITH = ("classes_", "encoder_", "needs_offset_")  # besides the coefficients
+STREAM_STATE = ("_stream", "_curvature")
 
 
 def is_learned(name: str) -> bool:
     return name.endswith("_") and not name.startswith("_")
+
+
+def as_coefficients(coef: Any, intercept: Any) -> tuple[Any, np.ndarray]:
+    """Return `coef_`, which may be CSR, and `intercept_` as float64, outputs × features and outputs."""
+    if type(coef) is not np.ndarray and sp.issparse(coef):
+        coef = coef.tocsr().astype(np.float64, copy=False)
+    else:
+        coef = np.array(coef, np.float64, copy=None, ndmin=2)
+    intercept = np.array(intercept, np.float64, ndmin=1)
+    n_outputs = coef.shape[0]
+    if coef.ndim != 2 or intercept.shape not in ((n_outputs,), (1,)):
+        raise ValueError(f"coef_ of shape {coef.shape} does not match intercept_ of shape {intercept.shape}.")
+    return coef, intercept if len(intercept) == n_outputs else intercept.repeat(n_outputs)
 
 
 class LinearClassifier(ClassifierMixin, BaseEstimator):
@@ -121,6 +135,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         attributes = {name: value for name, value in vars(self).items() if is_learned(name)}
         attributes |= {"coef_": self.coef_, "intercept_": self.intercept_}
         own = attributes.pop("metadata_", None)
+        attributes |= self._stream_state()
         model_file.write(path, kind.__name__, parameters, attributes, own if metadata is None else metadata)
 
     def to_sklearn(self) -> Any:
@@ -149,19 +164,26 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
     def _stored_coefficients(self) -> tuple[Any, np.ndarray]:
         """`coef_`, which may be CSR, and `intercept_` as float64, outputs × features and outputs."""
         try:
-            coef, intercept = self.coef_, self.intercept_
+            return as_coefficients(self.coef_, self.intercept_)
         except AttributeError:
             raise self._not_fitted() from None
-        if type(coef) is not np.ndarray and sp.issparse(coef):
-            coef = coef.tocsr().astype(np.float64, copy=False)
-        else:
-            coef = np.array(coef, np.float64, copy=None, ndmin=2)
-        intercept, n_outputs = np.array(intercept, np.float64, ndmin=1), coef.shape[0]
-        if coef.ndim != 2 or intercept.shape not in ((n_outputs,), (1,)):
-            raise ValueError(
-                f"coef_ of shape {coef.shape} does not match intercept_ of shape {intercept.shape}."
-            )
-        return coef, intercept if len(intercept) == n_outputs else intercept.repeat(n_outputs)
+
+    def _snapshot(self, X: Any) -> tuple[Any, Any, np.ndarray, Any]:
+        """Return X, and the coefficients, intercept and encoder with which to predict it."""
+        return self._snapshot_of(self.__dict__, X)
+
+    def _snapshot_of(self, known: dict[str, Any], X: Any) -> tuple[Any, Any, np.ndarray, Any]:
+        if "coef_" not in known or "intercept_" not in known:
+            return X, *self._stored_coefficients(), getattr(self, "encoder_", None)
+        coef, intercept = as_coefficients(known["coef_"], known["intercept_"])
+        return X, coef, intercept, known.get("encoder_")
+
+    def _stream_state(self) -> dict[str, Any]:
+        """Return what a model file holds so that `partial_fit` can go on, by the names in STREAM_STATE."""
+        return {}
+
+    def _resume(self, stored: dict[str, Any]) -> None:
+        """Take up what `_stream_state` returned."""
 
     def _coefficients(self) -> tuple[np.ndarray, np.ndarray]:
         """As `_stored_coefficients`, but always dense."""
@@ -194,14 +216,13 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
             warn_of_names(type(self).__name__, was_named=False)
 
     def _predict(self, X: Any, offset: Any, kind: int) -> np.ndarray:
-        coef, intercept = self._stored_coefficients()
+        X, coef, intercept, encoder = self._snapshot(X)
         if offset is not None and (warning := misalignment(("X", "offset"), (X, offset))):
             warn(warning)
         if offset is None and getattr(self, "needs_offset_", False):
             raise ValueError(
                 "This model was fitted with an offset, so it needs one to predict: pass offset=."
             )
-        encoder = getattr(self, "encoder_", None)
         if encoder and (is_frame(X) or not encoder.passes_through):
             dense = coef if type(coef) is np.ndarray else coef.toarray()
             X, coef = encoder.transform_for_scoring(X, dense, self.n_jobs)
@@ -219,7 +240,9 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         self, X: Any, y: Any, sample_weight: Any, offset: Any, notify: Callable[[str], None] = warn
     ) -> np.ndarray:
         """Return the weight of the rows that are predicted correctly, and that of all the rows."""
-        classes = self._classes(len(self._stored_coefficients()[1]))
+        if not hasattr(self, "classes_"):
+            raise self._not_fitted()
+        classes = np.asarray(self.classes_)
         batch = check_batch(X, y, sample_weight, offset, classes=classes, notify=notify)
         _, labels, weights = batch.outcomes
         is_correct = encode_known_labels(self.predict(X, offset=batch.offsets), classes) == labels

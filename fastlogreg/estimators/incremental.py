@@ -1,23 +1,29 @@
 """`partial_fit`, and coefficients that are worked out when they are read."""
 
-from operator import is_
+from operator import is_, itemgetter
 from typing import Any, Self
 
 import numpy as np
+import scipy.sparse as sp
 
-from fastlogreg.estimators.classifier import LinearClassifier
-from fastlogreg.estimators.settings import schedule_of
-from fastlogreg.estimators.stream import Stream
+from fastlogreg.design.sparse import check_structure, used_columns_of
+from fastlogreg.estimators.classifier import LinearClassifier, as_coefficients
+from fastlogreg.estimators.settings import is_number, require, schedule_of
+from fastlogreg.estimators.streaming import Moments, Setup, Stream, stream_from
 from fastlogreg.frames.encoder import Encoder
-from fastlogreg.inputs.arrays import check_matrix
+from fastlogreg.inputs.arrays import check_matrix, check_offsets
 from fastlogreg.inputs.batch import check_batch
 from fastlogreg.inputs.containers import is_frame, refuse_dask
+from fastlogreg.inputs.counts import refuse_rates
 from fastlogreg.inputs.streams import read_classes, with_class_weights
+from fastlogreg.objective.interface import CurvatureSums
+from fastlogreg.online.fit_moments import FitMoments
+from fastlogreg.online.learner import Learner
 from fastlogreg.online.stream_batch import Batch
-from fastlogreg.problem import check_size
+from fastlogreg.problem import Reading, check_size
 
-# The parameters that `partial_fit` depends on. They are checked again only when one has been replaced.
-PARAMETERS = [
+# With `half_life`, these are what `partial_fit` depends on. They are checked again only if one is replaced.
+parameters_in = itemgetter(
     "penalty",
     "C",
     "l1_ratio",
@@ -29,8 +35,10 @@ PARAMETERS = [
     "standardize",
     "batch_size",
     "learning_rate",
-]
+)
 COEFFICIENTS = ("coef_", "intercept_")
+# Looking up the coefficient of one entry of X costs as much as filling this many entries of `coef_`.
+LOOK_UP_COST = 20
 
 
 class FromStream:
@@ -40,99 +48,245 @@ class FromStream:
         self.name = name
 
     def __get__(self, model: Any, owner: type) -> np.ndarray:
-        if (stream := getattr(model, "_stream", None)) is None:
+        known = vars(model) if model is not None else {}
+        if "_stream" not in known:
             raise AttributeError(f"{owner.__name__!r} object has no attribute {self.name!r}")
-        return vars(model).setdefault(self.name, stream.read()[COEFFICIENTS.index(self.name)].copy("K"))
+        with known["_stream"].lock:
+            for name, value in zip(COEFFICIENTS, known["_stream"].read(), strict=True):
+                if name not in known:
+                    known[name] = value.copy()
+        return known[self.name]
 
 
 class OnlineClassifier(LinearClassifier):
+    """A batch replaces the model's whole `__dict__`, so a thread that holds one sees a consistent model."""
+
     coef_: Any = FromStream()
     intercept_: Any = FromStream()
+    half_life: float | None = None  # a default on the class, since pickles of 0.2.0 lack it
     _stream: Stream
-    _checked: list[Any]
+    _curvature: (
+        CurvatureSums | dict[str, Any]
+    )  # a fit's, until a stream begins; stored as `FitMoments`' fields
+    n_features_in_: int
+    _checked: tuple[Any, ...]
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """Learn from one more batch of a stream, whatever `solver` says. A refused batch changes nothing.
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any,
+        classes: Any = None,
+        sample_weight: Any = None,
+        *,
+        offset: Any = None,
+        trials: Any = None,
+    ) -> Self:
+        """Learn from one more batch of a stream, whatever `solver` says.
 
         It goes on from the current `coef_`, also after `fit` or `load`. `C` means what it would in a `fit` of
         all the rows seen so far. The result is near that fit's, but promises neither the optimum nor exact
-        zeros.
+        zeros. A refused or interrupted batch changes nothing. Other threads may predict meanwhile.
 
         Parameters
         ----------
         X : array, sparse matrix or data frame of shape (n_samples, n_features)
-            One row will do. A data frame's levels are learned from the first batch.
+            One row will do. A data frame's new levels get coefficients.
         y : array of shape (n_samples,)
         classes : array, default=None
-            Every label that the stream may hold. Required in the first call.
-        sample_weight : array of shape (n_samples,), default=None
+            Every label that the stream may hold. Required in the first call, unless there are `trials`.
+        sample_weight, offset, trials
+            As in `fit`. Once a batch has had an offset, every later one needs one.
         """
         if type(X) is not np.ndarray:
             refuse_dask(X, "partial_fit", "Use `fit`, or pass one computed block at a time.")
-        known = self.__dict__
-        stream, parameters = known.get("_stream"), [known[name] for name in PARAMETERS]
-        if stream and all(map(is_, parameters, self._checked)):
-            settings, schedule = stream.settings, stream.schedule
-        else:
-            settings, schedule = self._settings(), schedule_of(self)
-        if known.get("needs_offset_"):
-            raise ValueError("This model was fitted with an offset, which partial_fit does not take.")
-        started = stream is not None or "coef_" in known
-        classes = read_classes(classes, known.get("classes_") if started else None)
-        outcomes = check_batch(X, y, sample_weight, classes=classes).outcomes
-        weights = with_class_weights(outcomes, settings.reading.class_weight)
+        known = self.__dict__.copy()
+        has_begun = "_stream" in known or "coef_" in known
+        parameters = (self.half_life, *parameters_in(known))
+        is_checked = (
+            "_stream" in known and "_checked" in known and all(map(is_, parameters, known["_checked"]))
+        )
+        setup = known["_stream"].setup if is_checked else self._setup(known.get("_stream"))
+        reading = setup.settings.reading
+        if offset is None and known.get("needs_offset_"):
+            raise ValueError(
+                "This model was fitted with an offset, so partial_fit needs one too: pass offset=."
+            )
+        classes = read_classes(classes, known.get("classes_") if has_begun else None, trials is not None)
+        checked = check_batch(X, y, sample_weight, offset, trials, classes=classes)
+        refuse_rates(checked.evidence)
+        labels, weights = with_class_weights(checked.outcomes, reading.class_weight)
+        encoder, X = self._encode(X, checked.outcomes.weights, reading, has_begun)
+        check_size(X.shape, len(classes))
+        n_outputs = 1 if len(classes) == 2 else len(classes)
+        offsets = check_offsets(checked.offsets, X.shape[0], n_outputs)
 
-        encoder: Encoder | None = known.get("encoder_")
-        if not started and settings.reading.encodes(X):
-            encoder = settings.reading.new_encoder()
-            X = encoder.learn_transform(X, outcomes.weights, settings.reading.drop_reference)
-        elif encoder and (is_frame(X) or not encoder.passes_through):
-            X = encoder.encode(X)
+        if has_begun:
+            stream = self._current_stream(n_outputs, setup, encoder, is_checked)
+        else:
+            stream = self._new_stream(X.shape[1], n_outputs, setup, encoder)
+        if stream is not known.get("_stream"):
+            setup = setup.with_moments(stream.setup.moments, encoder)
+            known |= stream_attributes(stream, classes, encoder)
+        self._check_width(X.shape[1], stream.learner.n_features)
+        batch = Batch(X, labels, weights, len(classes), reading.n_jobs, offsets)
+        adopt = stream.prepare(batch, setup)
+
+        for name in (*COEFFICIENTS, "_curvature"):
+            known.pop(name, None)
+        known["weight_seen_"] = known.get("weight_seen_", 0.0) + batch.weight
+        known["needs_offset_"] = offsets is not None
+        known["_checked"] = parameters
+        try:
+            adopt()
+            self.__dict__ = known
+        except KeyboardInterrupt:  # it is too late to go back, so the batch is adopted whole
+            adopt()
+            self.__dict__ = known
+            raise
+        return self
+
+    def _encode(
+        self, X: Any, weights: np.ndarray | None, reading: Reading, has_begun: bool
+    ) -> tuple[Encoder | None, Any]:
+        """Return the encoder, which is a new one if X has new levels, and X as a matrix."""
+        encoder = self.__dict__.get("encoder_")
+        if not has_begun and reading.encodes(X):
+            encoder = reading.new_encoder().begin_stream(X, weights, reading.drop_reference)
+        if encoder and (is_frame(X) or not encoder.passes_through):
+            encoder, X = encoder.extend_transform(X, weights, self.__dict__.get("weight_seen_", 0.0))
         else:
             self._warn_if_names_are_lost(X, encoder)
-        X = check_matrix(X)
-        check_size(X.shape, len(classes))
+        return encoder, check_matrix(X)
 
-        n_outputs, seen = 1 if len(classes) == 2 else len(classes), known.get("weight_seen_", 0.0)
-        if (
-            stream is None
-            or self._was_edited(stream)
-            or settings.reading.fit_intercept != stream.learner.has_intercept
-            or schedule.batch_size != stream.schedule.batch_size
-            or schedule.learning_rate != stream.schedule.learning_rate
-        ):
-            coef = np.column_stack(self._coefficients()) if started else np.zeros((n_outputs, X.shape[1] + 1))
-            if len(coef) != n_outputs or not np.isfinite(coef).all():
-                raise ValueError(f"coef_ and intercept_ must be finite, and have {n_outputs} row(s).")
-            stream = Stream(coef, seen, settings, schedule, encoder)
-        self._check_width(X.shape[1], stream.columns.n_features)
-        batch = Batch(X, outcomes.labels, weights, len(classes), settings.reading.n_jobs)
-        stream.add(batch, settings)
+    def _current_stream(
+        self, n_outputs: int, setup: Setup, encoder: Encoder | None, is_checked: bool
+    ) -> Stream:
+        """Return the stream that goes on from this model, with a column for each of the encoder's."""
+        stream = self.__dict__.get("_stream")
+        if stream is None or self._was_edited(stream) or not (is_checked or self._suits(stream)):
+            stream = self._inheriting_stream(n_outputs, setup)
+        earlier = self.__dict__.get("encoder_")
+        if encoder and earlier and encoder is not earlier:
+            self._check_width(len(earlier.source_), stream.learner.n_features)
+            return stream.widened(encoder, encoder.positions_of(earlier))
+        return stream
 
-        if stream is not known.get("_stream"):
-            self._begin(stream, classes, encoder)
-        for name in COEFFICIENTS:
-            known.pop(name, None)
-        known.update(weight_seen_=seen + batch.weight, _checked=parameters)
-        return self
+    def _setup(self, stream: Stream | None) -> Setup:
+        """Check the parameters that a stream depends on."""
+        half_life = np.inf if self.half_life is None else self.half_life
+        require(is_number(half_life) and half_life > 0, "half_life", half_life, "None or a positive number")
+        moments = stream.setup.moments if stream else Moments(0)
+        encoder = getattr(self, "encoder_", None)
+        return Setup(self._settings(), encoder, moments, float(half_life), schedule_of(self).batch_size)
+
+    def _suits(self, stream: Stream) -> bool:
+        """Return whether the stream's state still has the meaning that the parameters ask for."""
+        learner = stream.learner
+        has_intercept = self._settings().reading.fit_intercept
+        return (has_intercept, schedule_of(self).learning_rate) == (
+            learner.has_intercept,
+            learner.learning_rate,
+        )
+
+    def _new_stream(self, n_features: int, n_outputs: int, setup: Setup, encoder: Encoder | None) -> Stream:
+        has_intercept = setup.settings.reading.fit_intercept
+        learner = Learner(n_features, n_outputs, has_intercept, schedule_of(self).learning_rate)
+        return Stream(learner, setup.with_moments(Moments(n_features), encoder))
+
+    def _inheriting_stream(self, n_outputs: int, setup: Setup) -> Stream:
+        """Return a stream that starts from the current coefficients."""
+        coef = np.column_stack(self._coefficients())
+        if len(coef) != n_outputs or not np.isfinite(coef).all():
+            raise ValueError(f"coef_ and intercept_ must be finite, and have {n_outputs} row(s).")
+        stream = self._new_stream(coef.shape[1] - 1, n_outputs, setup, setup.encoder)
+        stream.learner.inherit(coef, getattr(self, "weight_seen_", 0.0), self._fit_moments(coef.shape[1] - 1))
+        return stream
+
+    def _fit_moments(self, n_features: int) -> FitMoments | None:
+        """Return the moments of the fitted rows, unless `coef_` has since been given another width."""
+        curvature = self.__dict__.get("_curvature")
+        encoder = getattr(self, "encoder_", None)
+        if not curvature or n_features != (len(encoder.source_) if encoder else self.n_features_in_):
+            return None
+        if not isinstance(curvature, dict):  # a small fit would notice the cost of doing this at once
+            curvature = self._curvature = FitMoments.of(curvature, n_features)._asdict()
+        return FitMoments(**curvature)
 
     def _was_edited(self, stream: Stream) -> bool:
         if vars(self).keys().isdisjoint(COEFFICIENTS):
             return False
         return not all(map(np.array_equal, self._coefficients(), stream.read()))
 
-    def _begin(self, stream: Stream, classes: np.ndarray, encoder: Encoder | None) -> None:
-        self.__dict__.update(
-            _stream=stream,
-            classes_=classes,
-            encoder_=encoder,
-            n_features_in_=encoder.n_features_in_ if encoder else stream.columns.n_features,
-            needs_offset_=False,
-            n_iter_=np.ones(1, np.int32),
-            converged_=False,
-            solver_="online",
-            n_passes_=1.0,
-            history_={name: np.empty(0) for name in ("objective", "passes", "seconds")},
+    def _snapshot(self, X: Any) -> tuple[Any, Any, np.ndarray, Encoder | None]:
+        known = self.__dict__
+        if "_stream" not in known or ("coef_" in known and "intercept_" in known):
+            return self._snapshot_of(known, X)
+        stream = known["_stream"]
+        encoder = known["encoder_"]
+        if "coef_" in known or "intercept_" in known:  # the user has set one, or a thread is setting both
+            with stream.lock:
+                read = map(known.get, COEFFICIENTS, stream.read())
+                return X, *as_coefficients(*read), encoder
+        width = stream.learner.n_features
+        if not encoder and sp.issparse(X) and X.format == "csr" and 0 < LOOK_UP_COST * X.nnz < width:
+            X = check_matrix(X)
+            self._check_width(X.shape[1], width)
+            if not check_structure(X, self.n_jobs)[2]:  # otherwise the error must give the caller's column
+                features, X = used_columns_of(X)
+                return X, *as_coefficients(*stream.read_features(features)), None
+        return X, *stream.read(), encoder
+
+    def _stream_state(self) -> dict[str, Any]:
+        stream = self.__dict__.get("_stream")
+        return (
+            {"_stream": stream.to_state()} if stream and not self._was_edited(stream) else self._fit_state()
         )
-        if encoder and hasattr(encoder, "feature_names_in_"):
-            self.feature_names_in_ = encoder.feature_names_in_
+
+    def _fit_state(self) -> dict[str, Any]:
+        """Return the fit's curvature in the form in which it is stored."""
+        if "_curvature" not in self.__dict__ or "coef_" not in self.__dict__:
+            return {}
+        moments = self._fit_moments(np.shape(self.coef_)[-1])
+        return {"_curvature": moments and moments._asdict()}
+
+    def _resume(self, stored: dict[str, Any]) -> None:
+        if curvature := stored.get("_curvature"):
+            self._curvature = FitMoments(**curvature)._asdict()
+        if not (state := stored.get("_stream")):
+            return
+        setup = self._setup(None)
+        self._stream = stream_from(
+            state, setup.settings, setup.encoder, setup.half_life, setup.batch_size, []
+        )
+        coef, intercept = self._coefficients()
+        self._stream.shown = coef.copy(), intercept.copy()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out coefficients that the stream has too, since it stores only the columns in use."""
+        state = dict(super().__getstate__()) | self._fit_state()
+        if (
+            "_stream" in state
+            and not sp.issparse(state.get("coef_"))
+            and not self._was_edited(state["_stream"])
+        ):
+            for name in COEFFICIENTS:
+                state.pop(name, None)
+        return state
+
+
+def stream_attributes(stream: Stream, classes: np.ndarray, encoder: Encoder | None) -> dict[str, Any]:
+    """Return the attributes of a model that has begun this stream."""
+    attributes = {
+        "_stream": stream,
+        "classes_": classes,
+        "encoder_": encoder,
+        "n_features_in_": encoder.n_features_in_ if encoder else stream.learner.n_features,
+        "n_iter_": np.ones(1, np.int32),
+        "converged_": False,
+        "solver_": "online",
+        "n_passes_": 1.0,
+        "history_": {name: np.empty(0) for name in ("objective", "passes", "seconds")},
+    }
+    if encoder and hasattr(encoder, "feature_names_in_"):
+        attributes["feature_names_in_"] = encoder.feature_names_in_
+    return attributes

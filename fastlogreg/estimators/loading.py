@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from fastlogreg.estimators.classifier import is_learned
+from fastlogreg.estimators.classifier import STREAM_STATE, is_learned
 from fastlogreg.estimators.cross_validation import LogisticRegressionCV
 from fastlogreg.estimators.logistic import LogisticRegression
 from fastlogreg.storage import model_file
@@ -34,12 +34,14 @@ def load(path: str | os.PathLike[str]) -> Any:
     if kind not in MODELS:
         raise ValueError(f"{path} holds a {kind}, which this fastlogreg lacks. Upgrade fastlogreg.")
     model = MODELS[kind]()
+    stream = {name: attributes.pop(name) for name in STREAM_STATE if name in attributes}
     unknown = (parameters.keys() - model.get_params()) | {name for name in attributes if not is_learned(name)}
     if unknown:
         raise ValueError(f"{path} sets {sorted(unknown)}, which this fastlogreg lacks. Upgrade fastlogreg.")
     model.set_params(**parameters)._adopt(attributes | {"metadata_": metadata})
     try:
         model._check_fitted()
-    except ValueError as error:
+        model._resume(stream)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
     return model

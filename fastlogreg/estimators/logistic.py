@@ -8,7 +8,7 @@ import numpy as np
 from fastlogreg.estimators.diagnosis import warn_unless_converged
 from fastlogreg.estimators.fitting import centred, fitted_attributes, fitting
 from fastlogreg.estimators.incremental import OnlineClassifier
-from fastlogreg.estimators.settings import Settings, coefficient_names, require, resolve_penalty
+from fastlogreg.estimators.settings import Settings, require, resolve_penalty
 from fastlogreg.estimators.summarising import Summarising
 from fastlogreg.frames.encoder import Encoder
 from fastlogreg.inputs.containers import is_dask
@@ -59,6 +59,8 @@ class LogisticRegression(Summarising, OnlineClassifier):
         Penalise as if numeric columns had unit variance. `coef_` stays in the data's units.
     batch_size, learning_rate : "auto" or a number, default="auto"
         For "sgd" and `partial_fit`.
+    half_life : float, default=None
+        For `partial_fit`: a row counts half as much once rows of this total weight have followed it.
     encoder : Encoder, default=None
         Changes how a data frame's columns are read.
     dual, intercept_scaling
@@ -104,6 +106,7 @@ class LogisticRegression(Summarising, OnlineClassifier):
         standardize: bool = False,
         batch_size: int | str = "auto",
         learning_rate: float | str = "auto",
+        half_life: float | None = None,
         encoder: Encoder | None = None,
         dual: bool = False,
         intercept_scaling: float = 1,
@@ -125,6 +128,7 @@ class LogisticRegression(Summarising, OnlineClassifier):
         self.standardize = standardize
         self.batch_size = batch_size
         self.learning_rate = learning_rate
+        self.half_life = half_life
         self.encoder = encoder
         self.dual = dual
         self.intercept_scaling = intercept_scaling
@@ -178,7 +182,11 @@ class LogisticRegression(Summarising, OnlineClassifier):
             result = solve(
                 objective, self._warm_start(problem), settings.stop, Request(settings.solver), history
             )
-            self._adopt(fitted_attributes(problem, result, history))
+            if not problem.loss.curvature_sums:
+                problem.loss.evaluate(result.coef).hessian.moments()
+            self._adopt(
+                fitted_attributes(problem, result, history) | {"_curvature": problem.loss.curvature_sums}
+            )
         warn_unless_converged(problem, result, self.max_iter)
         return self
 
@@ -189,9 +197,9 @@ class LogisticRegression(Summarising, OnlineClassifier):
         (coef, intercept), loss = self._coefficients(), problem.loss
         encoder = getattr(self, "encoder_", None)
         if encoder and problem.encoder and len(encoder.source_) == coef.shape[1]:
-            known = {name: j for j, name in enumerate(self.coef_names_)}
-            names = coefficient_names(problem.encoder, loss.n_features)
-            coef = np.pad(coef, ((0, 0), (0, 1)))[:, [known.get(name, -1) for name in names]]  # new ones: 0
+            known = {key: j for j, key in enumerate(encoder.output_keys())}
+            positions = [known.get(key, -1) for key in problem.encoder.output_keys()]
+            coef = np.pad(coef, ((0, 0), (0, 1)))[:, positions]  # a new column starts at zero
         same_classes = np.array_equal(getattr(self, "classes_", problem.classes), problem.classes)
         if not same_classes or coef.shape != (loss.n_outputs, loss.n_features):
             return None

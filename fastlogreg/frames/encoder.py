@@ -3,8 +3,10 @@
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import fields
 from numbers import Real
+from operator import is_
 from typing import Any, Self
 
 import numpy as np
@@ -13,13 +15,27 @@ import scipy.sparse as sp
 from fastlogreg.compat import BaseEstimator, NotFittedError, TransformerMixin
 from fastlogreg.design.dense import DenseMatrix
 from fastlogreg.frames.base_table import Kind, Table
-from fastlogreg.frames.columns import Columns, Name, as_level, names_of, read_columns, read_training_columns
-from fastlogreg.frames.features import Categorical, Numeric, learn_categorical
+from fastlogreg.frames.columns import (
+    Columns,
+    Name,
+    as_level,
+    as_levels,
+    names_of,
+    read_columns,
+    read_training_columns,
+)
+from fastlogreg.frames.features import (
+    Categorical,
+    Numeric,
+    learn_categorical,
+    positions_within,
+    with_new_levels,
+)
 from fastlogreg.frames.layout import CodedColumns, Layout, Unseen, missing_value_error
 from fastlogreg.frames.level_checks import warn_of_suspect_levels
 from fastlogreg.frames.matching import columns_named, positions_by_key, training_positions
 from fastlogreg.frames.output_names import OutputKey, output_names
-from fastlogreg.frames.statistics import ColumnStatistics, LevelCounts, compute_statistics
+from fastlogreg.frames.statistics import ColumnStatistics, LevelCounts, compute_statistics, count_levels
 from fastlogreg.frames.tables import CHUNK_CELLS, read
 from fastlogreg.inputs.alignment import misalignment
 from fastlogreg.messages import listing, warn
@@ -134,6 +150,43 @@ class Encoder(TransformerMixin, BaseEstimator):
         matrix = layout.matrix(layout.code(columns))
         self._set_layout(layout, statistics.labels)
         return matrix
+
+    def begin_stream(self, frame: Any, weights: Any, drop_reference: bool) -> Self:
+        """Fit to the first batch of a stream."""
+        columns, statistics = self._read_with_statistics(frame, weights)
+        layout = self._make_layout(statistics, drop_reference, columns, is_first_batch=True)
+        return self._set_layout(layout, statistics.labels)
+
+    def extend_transform(self, frame: Any, weights: Any, earlier_weight: float) -> tuple[Self, Any]:
+        """Return an encoder that has the table's new levels too, and the table's matrix.
+
+        This encoder is not changed. `earlier_weight` is that of the rows behind its levels. `unknown="error"`
+        still refuses a new level.
+        """
+        layout = self._fitted_layout()
+        table, positions = self._match_columns(frame)
+        columns = self._columns(table, positions)
+        if self.unknown == "error" and earlier_weight:
+            self._report_unseen(layout.code(columns).unseen)
+        n_rows = len(columns.numbers)
+        min_rows = self.min_frequency * n_rows if self.min_frequency < 1 else self.min_frequency
+        features = list(layout.features)
+        for j, feature in enumerate(features):
+            if isinstance(feature, Categorical):
+                order = as_levels(table.declared_order(positions[j]))
+                counts = count_levels(columns.factors[feature.name], weights, is_text=False, order=order)
+                features[j] = with_new_levels(feature, counts, min_rows, earlier_weight)
+        encoder = self
+        if not all(map(is_, features, layout.features)):
+            encoder = copy(self)._set_layout(Layout(features, layout.rounds_decimals), self._labels)
+        coded = encoder._layout.code(columns)
+        self._report_unseen({name: found for name, found in coded.unseen.items() if name in coded.missing})
+        return encoder, encoder._layout.matrix(coded)
+
+    def positions_of(self, earlier: "Encoder") -> np.ndarray:
+        """Return where the output columns of an encoder that this one extends now are."""
+        triples = zip(earlier._layout.features, self._layout.features, self._layout.starts, strict=True)
+        return np.concatenate([start + positions_within(old, new) for old, new, start in triples])
 
     def column_statistics(self, frame: Any, weights: Any = None) -> ColumnStatistics:
         """Return one table's column statistics, without fitting. They can be pickled and added."""
@@ -275,7 +328,11 @@ class Encoder(TransformerMixin, BaseEstimator):
         return self._layout.matrix(self._layout.code(columns))
 
     def _make_layout(
-        self, statistics: ColumnStatistics, drop_reference: bool, columns: Columns | None = None
+        self,
+        statistics: ColumnStatistics,
+        drop_reference: bool,
+        columns: Columns | None = None,
+        is_first_batch: bool = False,
     ) -> Layout:
         """Return the layout that the statistics call for.
 
@@ -293,7 +350,7 @@ class Encoder(TransformerMixin, BaseEstimator):
             if isinstance(column, LevelCounts):
                 features.append(learn_categorical(name, column, min_rows, references, drop_reference))
                 if name not in listed:
-                    warn_of_suspect_levels(name, column)
+                    warn_of_suspect_levels(name, column, is_first_batch)
             elif self.missing == "indicator":
                 mean = column.weighted_sum / column.weight if column.weight else 0.0
                 features.append(Numeric(name, fill=mean, flagged=column.n_missing > 0))

@@ -119,3 +119,50 @@ def learn_categorical(
         weights.append(sum(counts.weights[level] for level in rare))
     total = sum(counts.weights[level] for level in ordered)
     return Categorical(name, levels, rare, reference, [weight / total for weight in weights])
+
+
+def with_new_levels(
+    feature: Categorical, counts: LevelCounts, min_rows: float, earlier_weight: float
+) -> Categorical:
+    """Return the feature with columns for a batch's new and declared levels, or itself if there are none.
+
+    The present levels keep their order. The new ones follow, unless a declared order agrees with it.
+    """
+    known = feature.code_of
+    observed = [level for level in _order_levels(counts) if counts.rows[level] >= min_rows]
+    declared = list(dict.fromkeys(counts.order)) if min_rows <= 1 else []
+    new = [level for level in dict.fromkeys([*declared, *observed]) if level not in known]
+    if not new:
+        return feature
+    levels = feature.levels + new
+    if declared:
+        rank = {level: position for position, level in enumerate(declared)}
+        in_declared_order = sorted(levels, key=lambda level: rank.get(level, len(rank)))
+        if [level for level in in_declared_order if level in known] == feature.levels:
+            levels = in_declared_order
+    extended = Categorical(feature.name, levels, feature.rare, feature.reference, [])
+    if not (declared or feature.rare):  # copying the look-up table is far quicker than building it
+        vars(extended)["code_of"] = known | {
+            level: code for code, level in enumerate(new, len(feature.levels))
+        }
+    weights = np.zeros(len(levels) + bool(feature.rare))
+    weights[positions_within(feature, extended)] = feature.average * earlier_weight
+    total = earlier_weight
+    for level, weight in counts.weights.items():
+        code = extended.code_of.get(level, UNSEEN)
+        if code != UNSEEN:
+            total += weight
+        if code >= 0:
+            weights[code] += weight
+    vars(extended)["average"] = weights / (total or 1)
+    extended.shares.extend(extended.average.tolist())
+    return extended
+
+
+def positions_within(earlier: Numeric | Categorical, extended: Numeric | Categorical) -> np.ndarray:
+    """Return the offsets of a feature's output columns among those of its extension."""
+    if earlier is extended or isinstance(earlier, Numeric) or isinstance(extended, Numeric):
+        return np.arange(earlier.width)
+    if not earlier.rare and extended.levels[: earlier.width] == earlier.levels:
+        return np.arange(earlier.width)
+    return np.array([extended.code_of[level] for level in earlier.levels + earlier.rare[:1]], np.intp)

@@ -10,6 +10,8 @@ from fastlogreg.messages import warn
 
 # Fewer rows than this are too few to call a column an identifier.
 _MIN_IDENTIFIER_ROWS = 30
+# A stream's first batch is only a sample, in which any factor of many levels has few repeats.
+_MIN_IDENTIFIER_ROWS_IN_STREAM = 5000
 # "Nearly all": leaves room for a few repeats, or for some notes among numbers.
 _NEARLY_ALL = 0.9
 # Patterns are tried on about this many of a column's levels, which keeps the checks cheap.
@@ -28,10 +30,10 @@ _AMOUNT = re.compile(rf"{_NUMBER.pattern}\s?(?P<unit>(?:°|[^\W\d])[\w/]{{0,9}}\
 _TOP_GROUP = re.compile(r"\d+\+")  # the "3+" that makes categories of 0, 1 and 2
 
 
-def warn_of_suspect_levels(name: Name, counts: LevelCounts) -> None:
+def warn_of_suspect_levels(name: Name, counts: LevelCounts, is_first_batch: bool) -> None:
     """Warn if the column's values are probably not categories, or if two levels are probably one."""
     confirm = f"or confirm this with `Encoder(categorical=[{name!r}])`."
-    if counts.is_text and (reason := _why_not_categories(counts.rows)):
+    if counts.is_text and (reason := _why_not_categories(counts.rows, is_first_batch)):
         warn(f"Column {name!r} holds {reason}, and each becomes a level. Convert or drop it, {confirm}")
     elif pair := _lookalikes(counts.rows):
         warn(
@@ -40,14 +42,15 @@ def warn_of_suspect_levels(name: Name, counts: LevelCounts) -> None:
         )
 
 
-def _why_not_categories(rows: dict[Level, int]) -> str | None:
+def _why_not_categories(rows: dict[Level, int], is_first_batch: bool) -> str | None:
     """Return the reason why levels with these row counts are probably not categories, if there is one."""
     levels: list[Level] = [level for level in rows if level is not None]
     has_digits = _DIGIT.search("".join(map(str, levels)))  # which spares most columns the other patterns
     if has_digits and (reason := _why_quantities(levels, rows)):
         return reason
     n_rows = sum(rows.values()) - rows.get(None, 0)
-    if n_rows >= _MIN_IDENTIFIER_ROWS and len(levels) >= _NEARLY_ALL * n_rows:
+    least_rows = _MIN_IDENTIFIER_ROWS_IN_STREAM if is_first_batch else _MIN_IDENTIFIER_ROWS
+    if n_rows >= least_rows and len(levels) >= _NEARLY_ALL * n_rows:
         return f"strings that are nearly all distinct ({len(levels):,} in {n_rows:,} rows)"
     return None
 

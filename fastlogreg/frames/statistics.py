@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fastlogreg.frames.base_table import Factors
 from fastlogreg.frames.columns import Columns, Level, Name
 from fastlogreg.inputs.arrays import check_weights
 from fastlogreg.messages import listing
@@ -105,23 +106,30 @@ def compute_statistics(
 ) -> ColumnStatistics:
     """Return the columns' statistics, in the order of `names`. Means need `with_sums`."""
     n_rows = len(columns.numbers)
-    counted_rows: slice | np.ndarray = slice(None)
     weights = check_weights(weights, n_rows)
-    if weights is not None and not weights.all():
-        counted_rows = np.flatnonzero(weights)
-        n_rows = len(counted_rows)
+    if weights is not None:
+        n_rows = int(np.count_nonzero(weights))
     by_name: dict[Name, NumericSums | LevelCounts] = {}
     by_name.update(zip(columns.numeric, _numeric_sums(columns, weights, with_sums), strict=True))
-    for name, (codes, levels) in columns.factors.items():
-        rows = np.bincount(codes[counted_rows], minlength=len(levels))
-        sums = rows if weights is None else np.bincount(codes, weights, minlength=len(levels))
-        counts = LevelCounts({}, {}, name in columns.text, columns.orders.get(name, ()))
-        for level, count, weight in zip(levels, rows.tolist(), sums.tolist(), strict=True):
-            if count:
-                counts.rows[level] = counts.rows.get(level, 0) + count
-                counts.weights[level] = counts.weights.get(level, 0.0) + weight
-        by_name[name] = counts
+    for name, factors in columns.factors.items():
+        by_name[name] = count_levels(factors, weights, name in columns.text, columns.orders.get(name, ()))
     return ColumnStatistics({name: by_name[name] for name in names}, n_rows, columns.labels)
+
+
+def count_levels(
+    factors: Factors, weights: np.ndarray | None, is_text: bool, order: Sequence[Level]
+) -> LevelCounts:
+    """Return the rows and the weight of each level that has any."""
+    codes, levels = factors
+    counted = codes if weights is None or weights.all() else codes[weights > 0]
+    rows = np.bincount(counted, minlength=len(levels))
+    sums = rows if weights is None else np.bincount(codes, weights, minlength=len(levels))
+    counts = LevelCounts({}, {}, is_text, order)
+    for level, count, weight in zip(levels, rows.tolist(), sums.tolist(), strict=True):
+        if count:
+            counts.rows[level] = counts.rows.get(level, 0) + count
+            counts.weights[level] = counts.weights.get(level, 0.0) + weight
+    return counts
 
 
 def _numeric_sums(columns: Columns, weights: np.ndarray | None, with_sums: bool) -> list[NumericSums]:

@@ -13,8 +13,12 @@ from fastlogreg.inputs.outcomes import Outcomes, class_factors, with_class_facto
 LARGEST_WEIGHT = 1e80
 
 
-def read_classes(given: Any, known: Any) -> np.ndarray:
+def read_classes(given: Any, known: Any, has_trials: bool) -> np.ndarray:
     """Return the stream's classes, checking those `given` to `partial_fit` against those already `known`."""
+    if has_trials:
+        if any(classes is not None and list(classes) != [0, 1] for classes in (given, known)):
+            raise ValueError("With trials the classes are [0, 1], but this stream has others.")
+        given = [0, 1]
     if known is not None and (given is None or np.array_equal(given, known)):
         return np.asarray(known)
     if given is None:
@@ -33,8 +37,8 @@ def read_classes(given: Any, known: Any) -> np.ndarray:
     return classes
 
 
-def with_class_weights(outcomes: Outcomes, class_weight: Any) -> np.ndarray | None:
-    """Return each row's weight with `class_weight` applied, which a stream can only take as a dict."""
+def with_class_weights(outcomes: Outcomes, class_weight: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return the labels and weights with `class_weight` applied, which a stream can only take as a dict."""
     if class_weight is not None:
         if not isinstance(class_weight, Mapping):
             raise ValueError(
@@ -45,4 +49,4 @@ def with_class_weights(outcomes: Outcomes, class_weight: Any) -> np.ndarray | No
     weights = outcomes.weights
     if weights is not None:
         check_weight_size(weights.max(initial=0), LARGEST_WEIGHT)
-    return weights
+    return outcomes.labels, weights

@@ -2,7 +2,7 @@
 
 For each coefficient, the loss of the rows seen so far is summarised by a quadratic: its gradient at the
 current value, and its curvature. A row adds to both, and the coefficient moves to the minimum of the
-quadratic plus the penalty. `online/row_learner.py` gives the update as a formula.
+quadratic plus the penalty. `online/diagonal.py` gives the update as a formula.
 
 Read as a Gaussian posterior, 1 / (curvature + l2) is a coefficient's variance. The variance of a row's margin
 is then Σⱼ xⱼ² / (curvatureⱼ + l2), and it is the step size of that margin.
@@ -22,11 +22,16 @@ from fastlogreg.kernels.tiles import Dense, Sparse, Storage, by_storage, value_a
 # Positions in the last axis of `SGDState.quadratics`, and of `SGDState.penalty`.
 COEF, GRADIENT, CURVATURE = range(3)
 L1, L2, LOWER, UPPER = range(4)
+# The position among the dense columns of one that is not dense, and of one that is learned elsewhere.
+UNCENTRED = -1
+SKIPPED = -2
 # The rows of the scratch array `work`, each with a number for each output.
 WORK_ROWS = 5
 MARGIN, VARIANCE, MARGIN_CHANGE, RESIDUAL, ROW_CURVATURE = range(WORK_ROWS)
 # A new column starts with at least the curvature that limits a row of such columns to this margin variance.
 INITIAL_VARIANCE = 16.0
+# Dense columns are usually correlated, so that their steps add up to more than the diagonal expects.
+INITIAL_DENSE_VARIANCE = 2.0
 MIN_CURVATURE = 1e-250
 # The implicit step is found by Newton steps of limited length, in log-odds, until one is below the tolerance.
 MAX_NEWTON_STEP = 2.0
@@ -35,15 +40,16 @@ MAX_NEWTON_ITERATIONS = 50
 
 
 class SGDState(NamedTuple):
-    """Holds all that the kernel keeps between rows. Pickles store these fields by position."""
+    """Holds all that the kernel keeps between rows."""
 
     quadratics: np.ndarray  # columns × outputs × (COEF, GRADIENT, CURVATURE); the intercept is last
     penalty: np.ndarray  # columns × (L1, L2, LOWER, UPPER)
     dense_columns: np.ndarray  # those that are non-zero in most rows; only these are centred
     centres: np.ndarray  # of the dense columns
     mean_squares: np.ndarray  # of the dense columns, once centred
-    dense_position: np.ndarray  # each column's position in `dense_columns`, or -1
+    dense_position: np.ndarray  # each column's position in `dense_columns`, UNCENTRED or SKIPPED
     inherited_curvature: np.ndarray  # by output, the total over the rows that were fitted before the stream
+    inherited_squares: np.ndarray  # each column's mean square in those rows, or NaN if it is not known
     max_curvature: float  # where a column of ones stops gaining curvature, so that its rate stops falling
     mean_weight: float  # of a row
     median_sparse_square: float  # of the non-zero entries outside the dense columns
@@ -59,7 +65,7 @@ def add_entry(
         return n
     indices[n] = j
     data[n] = value
-    return n + 1 if value != 0 else n
+    return n + 1 if value != 0 and dense_position[j] == UNCENTRED else n
 
 
 def read_dense(
@@ -185,18 +191,22 @@ def learn(
 
         # Sum the row's margins and their variances, and set up any column that is met for the first time.
         for k in range(len(margin)):
-            margin[k] = variance[k] = change[k] = 0.0
+            margin[k] = target.offsets[k, i] if len(target.offsets) else 0.0
+            variance[k] = change[k] = 0.0
         for entry in range(n_entries):
             x = data[entry]
             column = quadratics[indices[entry]]
             penalty = penalties[indices[entry]]
             if column[0, CURVATURE] == 0:
                 scale = column_scale(state, entry, x)
-                # A column first met after rows of weight t is in about 1/t of the inherited rows.
-                frequency = 1.0 if entry < n_dense else weight / weight_seen
-                floor = scale * state.mean_weight * n_entries / INITIAL_VARIANCE - penalty[L2]
+                square = state.inherited_squares[indices[entry]]
+                if np.isnan(square):
+                    # A column first met after rows of weight t is in about 1/t of the inherited rows.
+                    square = scale * (1.0 if entry < n_dense else weight / weight_seen)
+                initial_variance = INITIAL_DENSE_VARIANCE if entry < n_dense else INITIAL_VARIANCE
+                floor = scale * state.mean_weight * n_entries / initial_variance - penalty[L2]
                 for k in range(len(margin)):
-                    inherited = scale * frequency * state.inherited_curvature[k]
+                    inherited = min(square * state.inherited_curvature[k], scale * state.max_curvature)
                     column[k, CURVATURE] = max(floor, inherited, MIN_CURVATURE)
                     if state.inherited_curvature[k]:
                         # At the earlier optimum, the loss's gradient cancelled the penalty's.

@@ -49,6 +49,8 @@ def take_compiled_steps(
         np.empty(size, bool),
         values,
     )
+    if penalty.is_smooth:
+        loss.note_diagonal(None, vectors[DIAGONAL, 0, :size] - penalty.l2)
     return CompiledSteps(
         values[:n_points].tolist(),
         vectors[COEF, :, :size],

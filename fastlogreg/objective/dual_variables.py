@@ -146,6 +146,7 @@ class DualVariables:
         if loss.has_intercept:
             sums[0, -1] = total
         counts, diagonal = (sums[0] if len(sums) == 1 else sums.sum(axis=0)).T
+        loss.note_diagonal(None, diagonal.copy())
         typical_row = curvatures @ curvatures / total
         condition = diagonal * (len(self.tables) * typical_row / total)
         return ColumnCurvature(total, typical_row, counts, diagonal, condition)

@@ -119,6 +119,16 @@ class Evaluation(NamedTuple):
     hessian: HessianOperator
 
 
+class CurvatureSums(NamedTuple):
+    """Sums over the rows and outputs of each feature less its `centre`, weighted by the curvature."""
+
+    total: float  # of the curvature itself
+    sums: np.ndarray | None  # None if they are not known
+    squares: np.ndarray
+    centre: np.ndarray
+    features: np.ndarray | None = None  # that the arrays are for; None stands for all
+
+
 class Loss(Shape, ABC):
     """The weighted sum of the rows' log-losses, as a function of the coefficients."""
 
@@ -127,6 +137,8 @@ class Loss(Shape, ABC):
     centre: np.ndarray  # of each feature
     resolution: float  # the relative noise that sums and quotients leave in a column
     meter: Meter
+    # From the last Hessian that was formed in any way. A stream goes on from these.
+    curvature_sums: CurvatureSums | None = None
 
     @property
     def order(self) -> Literal["C", "F"]:
@@ -165,6 +177,31 @@ class Loss(Shape, ABC):
     @abstractmethod
     def nearly_constant_columns(self) -> np.ndarray:
         """Mark the features that may vary by round-off alone. This makes no pass over a source."""
+
+    def note_diagonal(self, sums: np.ndarray | None, squares: np.ndarray) -> None:
+        """Keep a Hessian's row for the intercept and its diagonal, each summed over the outputs."""
+        total = squares[-1]
+        if not self.has_intercept:  # the null model's will do
+            total = self.class_totals.sum() * (0.25 if self.n_outputs == 1 else 1 - 1 / self.n_outputs)
+        known_sums = sums[:-1] if sums is not None and self.has_intercept else None
+        self.curvature_sums = CurvatureSums(total, known_sums, squares[:-1], self.centre)
+
+    def noting_matrix(self, matrix: np.ndarray) -> np.ndarray:
+        """Return a Hessian's matrix, after `note_diagonal`."""
+        size = self.n_features + 1
+        if len(matrix) == size:
+            self.note_diagonal(matrix[-1].copy(), matrix.diagonal().copy())
+        elif len(matrix) == self.n_coefficients:  # and not restricted to some columns
+            blocks = matrix.reshape(-1, size, len(matrix) // size, size)
+            self.note_diagonal(np.einsum("kjk->j", blocks[..., -1]), np.einsum("kjkj->j", blocks))
+        return matrix
+
+    def noting_moments(self, moments: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """Return a Hessian's `moments`, after `note_diagonal`."""
+        sums, squares = moments
+        if sums.shape[1] == self.n_features + 1:  # and not restricted to some columns
+            self.note_diagonal(sums.sum(axis=0), squares.sum(axis=0))
+        return moments
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         """Return each feature's weighted mean and variance. A variance that is only round-off is zero."""

@@ -293,7 +293,8 @@ class MemoryHessian(HessianOperator):
         threshold = 0.0 if n_terms == all_terms else self.sampling_threshold(n_terms)
         sampling = Sampling(loss.scan[0], threshold, threshold > 0 and not lower_bound)
         loss.meter.entries += loss.n_entries * min(1, n_terms / max(1, loss.n_rows))
-        return gram_matrix(loss.design, self.state, loss.target.weights, sampling, n_terms * loss.term_cost)
+        matrix = gram_matrix(loss.design, self.state, loss.target.weights, sampling, n_terms * loss.term_cost)
+        return matrix if lower_bound else loss.noting_matrix(matrix)
 
     def product(self, direction: np.ndarray) -> np.ndarray:
         loss = self.loss
@@ -341,7 +342,7 @@ class MemoryHessian(HessianOperator):
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         self.loss.meter.entries += self.loss.n_entries
-        return self.loss.design.moments(self.diagonal_weights)
+        return self.loss.noting_moments(self.loss.design.moments(self.diagonal_weights))
 
     def largest_move(self, step: np.ndarray) -> float:
         moves = self.loss.margins(step).T

@@ -1,4 +1,4 @@
-"""One batch of a stream, and the ways in which the learners check, copy, sample and join batches."""
+"""One batch of a stream, and the ways in which the learner checks, cuts, samples and joins batches."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -9,7 +9,9 @@ import scipy.sparse as sp
 from fastlogreg.design.dense import DenseMatrix
 from fastlogreg.design.formats import stacked
 from fastlogreg.design.matrix import LARGEST_VALUE, DesignMatrix, spread_rows
-from fastlogreg.design.sparse import SparseMatrix
+from fastlogreg.design.prediction import predict_rows
+from fastlogreg.design.sparse import SparseMatrix, check_structure
+from fastlogreg.kernels.link import Target
 from fastlogreg.objective.memory_loss import OUTLYING, SAMPLED_FROM, MemoryLoss
 from fastlogreg.objective.target import make_target
 
@@ -27,31 +29,46 @@ class Batch(NamedTuple):
     weights: np.ndarray | None
     n_classes: int
     n_jobs: int | None
+    offsets: np.ndarray | None = None  # outputs × rows
+
+    @property
+    def n_outputs(self) -> int:
+        return 1 if self.n_classes == 2 else self.n_classes
 
     @property
     def weight(self) -> float:
         """This is the total weight of the rows."""
         return float(len(self.labels) if self.weights is None else self.weights.sum())
 
+    def target(self) -> Target:
+        return make_target(self.labels, self.weights, self.offsets, self.n_classes)
+
     def loss(self, has_intercept: bool, centre: np.ndarray | None) -> MemoryLoss:
         """Return the loss of these rows. Raise ValueError if X holds NaN or a value that is too large."""
-        target = make_target(self.labels, self.weights, None, self.n_classes)
+        target = self.target()
         return MemoryLoss.of(self.X, target, self.n_classes, has_intercept, self.n_jobs, centre)
 
     def unscanned_loss(
         self, has_intercept: bool, centre: np.ndarray | None, column_bounds: np.ndarray
     ) -> MemoryLoss:
         """Return the loss of dense rows unread, assuming equal scaled row norms and these column bounds."""
-        target = make_target(self.labels, self.weights, None, self.n_classes)
+        target = self.target()
         loss = MemoryLoss(DenseMatrix(self.X, self.n_jobs, has_intercept, centre), target, self.n_classes)
         loss.scan = np.ones(len(self.labels), np.float32), column_bounds
         return loss
 
+    def matrix(self) -> DesignMatrix:
+        """Return the design matrix of a checked batch."""
+        if isinstance(self.X, np.ndarray):
+            return DenseMatrix(self.X, self.n_jobs)
+        return SparseMatrix(check_structure(self.X, self.n_jobs)[0], self.n_jobs)
+
     def checked_matrix(self) -> DesignMatrix:
-        """Check the values of X and return its design matrix. A sparse X costs only its non-zeros."""
-        if not isinstance(self.X, np.ndarray):
-            return SparseMatrix.from_scipy(self.X, self.n_jobs)
-        matrix = DenseMatrix(self.X, self.n_jobs)
+        """Check the values of X and return its design matrix. CSR costs only its non-zeros."""
+        X = self.X
+        if not isinstance(X, np.ndarray):
+            return SparseMatrix.from_scipy(X, self.n_jobs)
+        matrix = DenseMatrix(X, self.n_jobs)
         matrix.scan(None)
         return matrix
 
@@ -62,7 +79,43 @@ class Batch(NamedTuple):
         if not (is_small_array and float(np.abs(X).max()) <= LARGEST_VALUE):
             self.checked_matrix()
         weights = None if self.weights is None else self.weights.copy()
-        return type(self)(X.copy(), self.labels, weights, self.n_classes, self.n_jobs)
+        offsets = None if self.offsets is None else self.offsets.copy()
+        return type(self)(X.copy(), self.labels, weights, self.n_classes, self.n_jobs, offsets)
+
+    def rows(self, start: int, stop: int) -> Self:
+        if stop - start == len(self.labels):
+            return self
+        cut = slice(start, stop)
+        weights = None if self.weights is None else self.weights[cut]
+        offsets = None if self.offsets is None else self.offsets[:, cut]
+        return self._replace(X=self.X[cut], labels=self.labels[cut], weights=weights, offsets=offsets)
+
+    def in_columns(self, columns: np.ndarray) -> Self:
+        """Return the batch with only these columns, which are in rising order."""
+        return self if len(columns) == self.X.shape[1] else self._replace(X=self.X[:, columns])
+
+    def less(self, columns: np.ndarray, values: np.ndarray) -> Self:
+        """Return the batch with `values` subtracted from these columns."""
+        if isinstance(self.X, np.ndarray):
+            X = self.X.astype(np.float64, order="C")
+            X[:, columns] -= values
+            return self._replace(X=X)
+        indptr = len(columns) * np.arange(len(values) + 1)
+        return self._replace(
+            X=self.X - sp.csr_array((values.ravel(), np.tile(columns, len(values)), indptr), self.X.shape)
+        )
+
+    def widened(self, positions: np.ndarray, n_features: int) -> Self:
+        """Return the batch after columns of zeros have been inserted around `positions`."""
+        X = sp.csr_array(self.X)
+        return self._replace(
+            X=sp.csr_array((X.data, positions[X.indices], X.indptr), (X.shape[0], n_features))
+        )
+
+    def predict(self, coef: np.ndarray, intercept: np.ndarray, kind: int) -> np.ndarray:
+        """Return the margins or probabilities, with the offsets, and with a column for each row of X."""
+        coef = coef.copy("C" if isinstance(self.X, np.ndarray) else "F")
+        return predict_rows(self.X, coef, np.array(intercept), self.offsets, kind, self.n_jobs).T.copy()
 
     def sample_rows(self, count: int) -> tuple[Any, np.ndarray]:
         """Return up to `count` rows of positive weight from a checked X as float64 CSR, and their weights."""
@@ -83,10 +136,18 @@ def is_free_of_outliers(loss: MemoryLoss) -> bool:
 
 def concatenate_batches(batches: Sequence[Batch]) -> Batch:
     """Return one batch with the rows of them all, in order."""
+    if len(batches) == 1:
+        return batches[0]
     X = stacked([batch.X for batch in batches])
     weights = None
     if any(batch.weights is not None for batch in batches):
         weights = np.concatenate(
             [np.ones(len(b.labels)) if b.weights is None else b.weights for b in batches]
         )
-    return batches[-1]._replace(X=X, labels=np.concatenate([b.labels for b in batches]), weights=weights)
+    offsets = None
+    if any(batch.offsets is not None for batch in batches):
+        offsets = np.hstack(
+            [np.zeros((b.n_outputs, len(b.labels))) if b.offsets is None else b.offsets for b in batches]
+        )
+    labels = np.concatenate([batch.labels for batch in batches])
+    return batches[-1]._replace(X=X, labels=labels, weights=weights, offsets=offsets)

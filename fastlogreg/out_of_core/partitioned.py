@@ -242,7 +242,8 @@ class PartitionedHessian(HessianOperator):
 
     def matrix(self, n_terms: float = np.inf, lower_bound: bool = False) -> np.ndarray:
         """It is always exact, since a sample would save no reading."""
-        return self.total("matrix") if self.known_matrix is None else self.known_matrix.copy()
+        matrix = self.total("matrix") if self.known_matrix is None else self.known_matrix.copy()
+        return self.loss.noting_matrix(matrix)
 
     def product(self, direction: np.ndarray) -> np.ndarray:
         return self.total("product", direction)
@@ -251,7 +252,7 @@ class PartitionedHessian(HessianOperator):
         return self.total("project", directions)
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.total("moments")
+        return self.loss.noting_moments(self.total("moments"))
 
     def largest_move(self, step: np.ndarray) -> float:
         return self.total("largest_move", step, add=max)

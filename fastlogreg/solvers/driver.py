@@ -44,7 +44,10 @@ def solve(
         if 0 < 2 * len(used) < loss.n_features:
             restriction = objective.restrict(used)
             start = None if start is None else restriction.narrow(start)
-            return solve(restriction.objective, start, stop, request, history).widened(restriction)
+            result = solve(restriction.objective, start, stop, request, history)
+            if sums := restriction.objective.loss.curvature_sums:
+                loss.curvature_sums = sums._replace(features=used)
+            return result.widened(restriction)
     if chosen.aim is Aim.ROUND_OFF:
         stop = stop.down_to_round_off()
     elif chosen.aim is Aim.STANDARD_ERRORS:

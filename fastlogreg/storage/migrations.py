@@ -2,7 +2,7 @@
 
 A pickle names each object's class by its module, and holds the object's attributes by name. The tables below
 say where each class has gone, and which of its attributes were renamed. The fixtures in `tests/models` check
-them. Model files are all of format 1, but an encoder's state in an earlier one lacks some keys.
+them. A model file of format 1 reads as one of format 2 without a stream, but its encoder lacks some keys.
 """
 
 import sys
@@ -10,6 +10,8 @@ from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple
+
+import numpy as np
 
 
 class Moved(NamedTuple):
@@ -27,7 +29,19 @@ class Moved(NamedTuple):
 LAYOUT_DEFAULTS = {"rounds_decimals": True}
 # The values of the keys that an encoder's state in a model file may lack.
 ENCODER_DEFAULTS = {"labels": (), **LAYOUT_DEFAULTS}
-
+# The name that each attribute of the narrow learner of version 0.2.0 has in a dense block.
+BLOCK_FIELDS = {
+    "coef": "coef",
+    "slope": "gradient",
+    "hessian": "hessian",
+    "has_intercept": "has_intercept",
+    "anchor": "initial_coef",
+    "inherited": "inherited_weight",
+    "centre": "centre",
+    "tame_reach": "assumed_column_bounds",
+    "seen": "weight_seen",
+    "measured_at": "weight_at_last_hessian",
+}
 
 # By the module and the name that version 0.2.0 wrote. Modules are given relative to the package.
 MOVED: dict[str, dict[str, Moved]] = {
@@ -37,36 +51,94 @@ MOVED: dict[str, dict[str, Moved]] = {
     "inputs.features": {name: Moved("frames.features", name) for name in ("Categorical", "Numeric")},
     "inputs.layout": {"Layout": Moved("frames.layout", "Layout", added=LAYOUT_DEFAULTS)},
     "inputs.problem": {"Reading": Moved("problem", "Reading")},
-    "kernels.online": {"Summary": Moved("kernels.implicit_sgd", "SGDState")},
+    "estimators.stream": {
+        "Columns": Moved("storage.migrations", "Record"),
+        "Stream": Moved("storage.migrations", "StreamOfFormat1"),
+    },
+    "kernels.online": {"Summary": Moved("storage.migrations", "DiagonalOfFormat1")},
     "solvers.epochs": {"Schedule": Moved("solvers.methods.svrg", "Schedule")},
     "solvers.online": {
-        "BlockLearner": Moved(
-            "online.block_learner",
-            "BlockLearner",
-            {
-                "anchor": "initial_coef",
-                "inherited": "inherited_weight",
-                "slope": "gradient",
-                "tame_reach": "assumed_column_bounds",
-                "seen": "weight_seen",
-                "measured_at": "weight_at_last_hessian",
-            },
-        ),
-        "RowLearner": Moved(
-            "online.row_learner",
-            "RowLearner",
-            {
-                "start": "initial_coef",
-                "inherited": "inherited_weight",
-                "rate": "learning_rate",
-                "summary": "state",
-                "seen": "weight_seen",
-            },
-        ),
+        name: Moved("storage.migrations", "Record") for name in ("BlockLearner", "RowLearner")
     },
     "solvers.penalty": {"Penalty": Moved("objective.penalty", "Penalty")},
     "solvers.stopping": {"Stop": Moved("solvers.tolerance", "Stop", {"proven": "certified"})},
 }
+
+
+class Record:
+    """Takes the attributes of a class that no longer exists."""
+
+
+class DiagonalOfFormat1(NamedTuple):
+    """Takes the fields of the wide learner's state in version 0.2.0."""
+
+    quadratics: np.ndarray
+    penalty: np.ndarray
+    dense_columns: np.ndarray  # ending with the intercept, if there is one
+    centres: np.ndarray
+    mean_squares: np.ndarray
+    dense_position: np.ndarray
+    inherited_curvature: np.ndarray
+    max_curvature: float
+    mean_weight: float
+    median_sparse_square: float
+
+
+class StreamOfFormat1:
+    """Turns itself into today's stream. Version 0.2.0 had either a dense block or a diagonal."""
+
+    def __setstate__(self, old: dict[str, Any]) -> None:
+        moments = vars(old["columns"])
+        learner = learner_state(vars(old["learner"]), moments["n_features"])
+        waiting = [batch._asdict() for batch in old["waiting"]]
+        stream = import_module("fastlogreg.estimators.streaming").stream_from(
+            {"learner": learner, "moments": moments},
+            old["settings"],
+            old["encoder"],
+            np.inf,
+            old["schedule"].batch_size,
+            waiting,
+        )
+        stream.shown = old["shown"]
+        self.__dict__ = vars(stream)
+        self.__class__ = type(stream)
+
+
+def learner_state(old: dict[str, Any], n_features: int) -> dict[str, Any]:
+    """Return what `Learner.to_state` would, for the attributes of a learner of version 0.2.0."""
+    state = {
+        "n_features": n_features,
+        "has_intercept": old["has_intercept"],
+        "learning_rate": old.get("rate"),
+        "time": old["seen"],
+        "inherited_weight": old["inherited"],
+        "inherited_curvature": np.empty(0),
+        "fit_moments": None,
+        "partition": None,
+        "block": None,
+    }
+    if diagonal := old.get("summary"):
+        quadratics = diagonal.quadratics
+        is_feature = diagonal.dense_columns < n_features
+        state["inherited_curvature"] = diagonal.inherited_curvature
+        state["partition"] = {
+            "block": np.empty(0, np.intp),
+            "centred": diagonal.dense_columns[is_feature],
+            "centres": diagonal.centres[is_feature],
+            "mean_squares": diagonal.mean_squares[is_feature],
+            "median_sparse_square": diagonal.median_sparse_square,
+            "mean_weight": diagonal.mean_weight,
+        }
+    elif old.get("centre") is not None:
+        quadratics = np.zeros((0, len(old["coef"]), 3))
+        state["inherited_curvature"] = np.zeros(len(old["coef"]))
+        state["partition"] = {"block": np.arange(n_features)}
+        state["block"] = {new: old[name] for name, new in BLOCK_FIELDS.items()} | {"has_loose_bounds": True}
+    else:  # all its rows are still waiting
+        coef = old["start"] if "start" in old else old["coef"]
+        quadratics = np.zeros((*coef.T.shape, 3))
+        quadratics[:, :, 0] = coef.T
+    return state | {"columns": np.arange(len(quadratics)), "quadratics": quadratics, "times": old["seen"]}
 
 
 def class_to_unpickle(classes: dict[str, Moved], old_name: str) -> type:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from fractions import Fraction
-from math import isfinite
+from math import isfinite, prod
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -22,7 +22,11 @@ import scipy.sparse as sp
 from fastlogreg.frames.encoder import Encoder
 from fastlogreg.storage.migrations import ENCODER_DEFAULTS
 
-FORMAT, VERSION, DOCUMENT = "fastlogreg", 1, "model.json"
+FORMAT, VERSION, DOCUMENT = "fastlogreg", 2, "model.json"
+# A float array of at least this size is stored by its non-zeros, if those are under a quarter of it.
+LEAST_SCATTERED_SIZE = 4096
+# No fit makes a larger array.
+LARGEST_SCATTERED_SIZE = 2**32
 
 # Types that are written as their `str`, and how to read that back. A datetime is also a date, so it is first.
 TEXT_TYPES: dict[str, tuple[type, Any]] = {
@@ -50,6 +54,15 @@ def encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         return [encode(item, arrays) for item in value]
     if hasattr(value, "__array__") and not hasattr(value, "items"):  # such as a Polars Series
         value = np.asarray(value)
+    if is_mostly_zero(value):
+        positions = np.flatnonzero(value)
+        parts = [
+            list(value.shape),
+            bool(np.isfortran(value)),
+            positions,
+            value[np.unravel_index(positions, value.shape)],
+        ]
+        return {"scattered": encode(parts, arrays)}
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         arrays[name := f"{len(arrays)}.npy"] = value
         return {"array": name}
@@ -58,6 +71,14 @@ def encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
             return {tag: str(value)}
     tag, parts = take_apart(value)
     return {tag: encode(parts, arrays)}
+
+
+def is_mostly_zero(value: Any) -> bool:
+    """Return whether the value is a large array of mostly zeros, as hashed features' coefficients are."""
+    is_large = (
+        isinstance(value, np.ndarray) and value.dtype == np.float64 and value.size >= LEAST_SCATTERED_SIZE
+    )
+    return is_large and 4 * np.count_nonzero(value) < value.size
 
 
 def take_apart(value: Any) -> tuple[str, list[Any]]:
@@ -105,6 +126,13 @@ def put_together(tag: str, parts: Any) -> Any:
     match tag:
         case "scalar":
             return parts[()]
+        case "scattered":
+            shape, is_column_major, positions, values = parts
+            if prod(shape) > LARGEST_SCATTERED_SIZE:
+                raise ValueError(f"an array has the shape {shape}")
+            array = np.zeros(shape, order="F" if is_column_major else "C")
+            array[np.unravel_index(positions, shape)] = values
+            return array
         case "tuple":
             return tuple(parts)
         case "bytes":

@@ -1,4 +1,4 @@
-"""Recursive Newton: `partial_fit` for models with few enough coefficients to keep a full Hessian.
+"""Recursive Newton: the update of the columns whose curvature is kept as a dense block.
 
 The problem is to minimise the penalised loss of all the rows of a stream while holding only its latest
 block. The loss of the earlier rows is replaced by a quadratic, with gradient g and Hessian H at the current
@@ -12,18 +12,22 @@ The penalty never enters g or H, so it counts once, as it does in `fit`.
 """
 
 from collections.abc import Callable
-from copy import copy
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
 import numpy as np
 
 from fastlogreg.design.centring import shifted
+from fastlogreg.kernels.threads import serial_blas
 from fastlogreg.objective.interface import Loss
+from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.objective.penalised_loss import Objective, Point, smooth_gradient
 from fastlogreg.objective.penalty import Penalty
 from fastlogreg.objective.vectors import inner
-from fastlogreg.online.stream_batch import BLOCK_ROWS, Batch, is_free_of_outliers
+from fastlogreg.online.damping import damping, usual_bounds, without_sentinels
+from fastlogreg.online.fit_moments import with_moments
+from fastlogreg.online.stream_batch import Batch, is_free_of_outliers
 from fastlogreg.solvers.certificates.bound import SELF_CONCORDANCE_RADIUS, is_within_radius
 from fastlogreg.solvers.driver import fit_sample
 from fastlogreg.solvers.methods.line_search import LineSearch
@@ -38,15 +42,6 @@ BLOCK_ROWS_PER_COEFFICIENT = 2
 FIRST_TERMS_PER_COEFFICIENT = 100
 TERMS_PER_COEFFICIENT = 10
 MIN_TERMS = 2000
-# Each update is damped by the Hessian of this many average rows, so that a separable block cannot make the
-# coefficients diverge. The next block makes up for the shortened step.
-DAMPING_ROWS = 0.5
-# A column is rare if its total curvature is below this many times its largest weighted square.
-RARE_COLUMN_RATIO = 4
-# A rare column is damped by this fraction of that square.
-RARE_COLUMN_DAMPING = 0.02
-# Any other is damped by this fraction, so that round-off cannot build up along collinear columns.
-MIN_DAMPING = 1e-8
 # Unscanned blocks are given the stream's average Hessian, until the rows since the last computed Hessian
 # would make up this fraction of the stream.
 MAX_EXTRAPOLATED_FRACTION = 0.4
@@ -58,63 +53,91 @@ MIN_LBFGS_COEFFICIENTS = 300
 LBFGS_STEP_MARGIN = 3
 
 
-class BlockLearner:
-    """Learns a stream one block of rows at a time, by the update above."""
+@dataclass(frozen=True, eq=False)
+class DenseBlock:
+    """Holds the state of the update above. Model files store these fields by name."""
 
-    def __init__(
-        self, coef: np.ndarray, inherited_weight: float, has_intercept: bool, batch_size: int | None
-    ) -> None:
+    coef: np.ndarray
+    gradient: np.ndarray
+    hessian: np.ndarray
+    has_intercept: bool
+    # The coefficients before the stream, and the total weight of the rows that they were fitted to.
+    initial_coef: np.ndarray
+    inherited_weight: float
+    # Their columns' moments, as `FitMoments.at` gives them, and their mean second derivative by output.
+    inherited_moments: np.ndarray | None = None
+    mean_inherited_curvature: np.ndarray | None = None
+    # The first rows fix the columns' centres. From then on, coefficients apply to centred columns.
+    centre: np.ndarray | None = None
+    # The column bounds of the last rows that were scanned, if they had no outliers.
+    assumed_column_bounds: np.ndarray | None = None
+    weight_seen: float = 0.0
+    weight_at_last_hessian: float = 0.0
+    # Set by the migration from 0.2.0, so that the rows that were waiting give the model that they gave then.
+    has_loose_bounds: bool = False
+
+    @classmethod
+    def starting_at(cls, coef: np.ndarray, inherited_weight: float, has_intercept: bool) -> Self:
         """Start from `coef`, intercept last, which was fitted to rows of total weight `inherited_weight`."""
-        self.coef = coef
-        self.initial_coef = coef
-        self.inherited_weight = inherited_weight
-        self.has_intercept = has_intercept
-        self.block_rows = batch_size or max(BLOCK_ROWS, BLOCK_ROWS_PER_COEFFICIENT * coef.size)
-        self.gradient = np.zeros(coef.shape)
-        self.hessian = np.zeros((coef.size, coef.size))
-        # The first block fixes the columns' centres. From then on, coefficients apply to centred columns.
-        self.centre: np.ndarray | None = None
-        # The column bounds of the last block that was scanned, if it had no outliers.
-        self.assumed_column_bounds: np.ndarray | None = None
-        self.weight_seen = 0.0
-        self.weight_at_last_hessian = 0.0
+        hessian = np.zeros((coef.size, coef.size))
+        return cls(coef, np.zeros(coef.shape), hessian, has_intercept, coef, inherited_weight)
 
-    @property
-    def min_rows(self) -> int:
-        """The next update needs at least this many rows."""
-        return max(self.block_rows, BLOCK_ROWS) if self.centre is None else self.block_rows
+    def faded(self, factor: float) -> Self:
+        """Return the state with the weight of every row so far multiplied by `factor`."""
+        return replace(
+            self,
+            gradient=factor * self.gradient,
+            hessian=factor * self.hessian,
+            inherited_weight=factor * self.inherited_weight,
+            weight_seen=factor * self.weight_seen,
+            weight_at_last_hessian=factor * self.weight_at_last_hessian,
+        )
 
-    def copy(self) -> Self:
-        """Return an independent learner. It can be shallow, as updates never write to existing arrays."""
-        return copy(self)
+    def moved_by(self, change: np.ndarray, penalty: Penalty) -> Self:
+        """Return the state with the uncentred coefficients, and the quadratic along with them, moved."""
+        change = shifted(change, np.asarray(self.centre))
+        return replace(self, coef=penalty.clip(self.coef + change), initial_coef=self.initial_coef + change)
 
     def coefficients(self) -> np.ndarray:
         """Return the coefficients of the uncentred columns, with the intercept last."""
         return self.coef.copy() if self.centre is None else shifted(self.coef, -self.centre)
 
-    def learn(self, batch: Batch, penalty: Penalty) -> None:
-        """Update the coefficients from one block.
+    @serial_blas()
+    def learned(self, batch: Batch, penalty: Penalty) -> Self:
+        """Return the state after one block of rows.
 
         Scanning a block for outliers costs more than learning it. So if the last scanned block had none, a
         dense block is first tried unscanned.
         """
         if self.assumed_column_bounds is not None and isinstance(batch.X, np.ndarray):
             loss = batch.unscanned_loss(self.has_intercept, self.centre, self.assumed_column_bounds)
-            if self.try_update(loss, batch.weight, penalty, unscanned=True):
-                return
+            if updated := self.try_update(batch, loss, penalty, unscanned=True):
+                return updated
         centre = self.centre
         if centre is None and len(batch.labels) == 1:
             centre = np.zeros(batch.X.shape[1])  # centred on itself, one row would move only the intercept
         loss = batch.loss(self.has_intercept, centre)
-        self.try_update(loss, batch.weight, penalty, unscanned=False)
-        self.assumed_column_bounds = loss.column_bounds if is_free_of_outliers(loss) else None
+        updated = self.try_update(batch, loss, penalty, unscanned=False)
+        assert updated
+        return replace(
+            updated, assumed_column_bounds=loss.column_bounds if is_free_of_outliers(loss) else None
+        )
 
-    def try_update(self, loss: Loss, weight: float, penalty: Penalty, unscanned: bool) -> bool:
-        """Apply the update for a block of total weight `weight`, and return whether it was accepted.
+    def inherited_hessian(self, mean_hessian: np.ndarray, centre: np.ndarray) -> np.ndarray:
+        """Return the Hessian of the inherited rows. They are like the new ones, but for their moments."""
+        hessian = self.inherited_weight * mean_hessian
+        if not self.inherited_weight or self.inherited_moments is None:
+            return hessian
+        curvature = self.inherited_weight * np.asarray(self.mean_inherited_curvature)
+        return with_moments(hessian, centre, self.inherited_moments, curvature)
 
-        A scanned block is always accepted. An unscanned one is rejected, and nothing changes, if its gradient
-        breaks the assumed column bounds or it needs more than one Newton step.
+    def try_update(self, batch: Batch, loss: MemoryLoss, penalty: Penalty, unscanned: bool) -> Self | None:
+        """Return the state after a block with this loss, or None if the block is rejected.
+
+        A scanned block is always accepted. An unscanned one is rejected if its gradient breaks the
+        assumed column bounds or it needs more than one Newton step.
         """
+        weight = batch.weight
         weight_seen = self.weight_seen + weight
         coef = self.coef
         initial_coef = self.initial_coef
@@ -127,7 +150,7 @@ class BlockLearner:
         n_terms = max(per_coefficient * coef.size, MIN_TERMS)
         at_start = loss.evaluate(coef)
         if unscanned and not (np.abs(at_start.gradient) <= weight * loss.column_bounds).all():
-            return False  # NaN fails the comparison too
+            return None  # NaN fails the comparison too
         weight_since_hessian = weight_seen - self.weight_at_last_hessian
         extrapolate = unscanned and weight_since_hessian < MAX_EXTRAPOLATED_FRACTION * weight_seen
         if extrapolate:
@@ -135,13 +158,15 @@ class BlockLearner:
         else:
             block_hessian = at_start.hessian.matrix(n_terms)
 
-        # The prior is the quadratic that stands for all earlier rows, with the damping. The inherited rows
-        # are gone, so they are given the stream's mean Hessian, around the coefficients fitted to them.
-        mean_hessian = (self.hessian + block_hessian) / weight_seen
-        added_weight = DAMPING_ROWS * weight / loss.n_rows + self.inherited_weight
-        prior_hessian = self.hessian + mean_hessian * added_weight
-        prior_hessian += np.diag(column_damping(loss, weight, mean_hessian.diagonal() * weight_seen))
-        prior_gradient = gradient + self.inherited_weight * matvec(mean_hessian, coef - initial_coef)
+        # The prior is the quadratic that stands for all earlier rows, with the damping. That of the inherited
+        # rows lies around the coefficients that were fitted to them.
+        bounds = (
+            loss.column_bounds if unscanned or self.has_loose_bounds else usual_bounds(batch.X, loss, coef)
+        )
+        mean_hessian = without_sentinels((self.hessian + block_hessian) / weight_seen, bounds)
+        inherited = self.inherited_hessian(mean_hessian, loss.centre)
+        prior_hessian = self.hessian + inherited + damping(loss, weight, mean_hessian, weight_seen, bounds)
+        prior_gradient = gradient + matvec(inherited, coef - initial_coef)
 
         def evaluate(trial: np.ndarray) -> Point:
             """Return the block's loss plus the prior and the penalty, at `trial`."""
@@ -160,6 +185,7 @@ class BlockLearner:
             if guess is not None:
                 point = min(point, evaluate(guess), key=lambda candidate: candidate.value)
         use_lbfgs = penalty.is_smooth and coef.size >= MIN_LBFGS_COEFFICIENTS
+        unsolved: np.ndarray | float = 0.0  # a gradient that the next block must not take for its own
         for steps_left in range(MAX_NEWTON_STEPS, -1, -1):
             if point.coef is not coef:
                 block_hessian = point.loss.hessian.matrix(n_terms)
@@ -169,9 +195,10 @@ class BlockLearner:
             if is_final_step(loss, point, step, decrease, assume_no_outliers=unscanned):
                 break
             if unscanned:
-                return False
+                return None
             if not steps_left or (next_point := LineSearch(evaluate, penalty, point, step).run()) is None:
                 step = np.zeros_like(step)
+                unsolved = penalty.min_norm_subgradient(point.coef, point.loss.gradient)
                 break
             if use_lbfgs and factor:
                 solve = partial(solve_factored, factor[0])
@@ -182,29 +209,19 @@ class BlockLearner:
         block_gradient = point.loss.gradient - prior_gradient - matvec(prior_hessian, point.coef - coef)
         new_coef = penalty.clip(point.coef + step)
         gradient = gradient + matvec(self.hessian, new_coef - coef)
-        gradient = gradient + block_gradient + matvec(block_hessian, step)
+        gradient = gradient + block_gradient + matvec(block_hessian, step) - unsolved
         block_hessian += self.hessian
-        # These change in one call, so that Ctrl-C cannot leave half an update.
-        vars(self).update(
+        return replace(
+            self,
             coef=new_coef,
             initial_coef=initial_coef,
             gradient=gradient,
             hessian=block_hessian,
             centre=loss.centre,
             weight_seen=weight_seen,
+            has_loose_bounds=False,
+            weight_at_last_hessian=self.weight_at_last_hessian if extrapolate else weight_seen,
         )
-        if not extrapolate:
-            self.weight_at_last_hessian = weight_seen
-        return True
-
-
-def column_damping(loss: Loss, weight: float, total_curvature: np.ndarray) -> np.ndarray:
-    """Return the damping to add to the Hessian's diagonal, given that diagonal for the stream so far."""
-    bounds = np.where(loss.column_bounds > 0, loss.column_bounds, 1)
-    bounds[loss.constant_columns] = loss.centre[loss.constant_columns]  # so that round-off is not learned
-    largest_squares = np.tile(bounds**2, loss.n_outputs) * (weight / loss.n_rows)
-    is_rare = total_curvature < RARE_COLUMN_RATIO * largest_squares
-    return largest_squares * np.where(is_rare, RARE_COLUMN_DAMPING, MIN_DAMPING)
 
 
 def continue_with_lbfgs(
