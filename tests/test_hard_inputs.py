@@ -129,6 +129,16 @@ def test_a_sentinel_beyond_the_precision_of_softmax_never_passes_for_an_optimum(
     assert not model.converged_ or reached(model, X, y) == pytest.approx(least)
 
 
+@pytest.mark.parametrize("seed", [6, 19, 84, 96])
+def test_round_off_from_the_largest_integer_among_five_classes_ends_in_a_warning(seed):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(3000, 6))
+    y = (X @ rng.normal(size=(6, 5)) + rng.gumbel(size=(3000, 5))).argmax(axis=1)
+    X[0, 0] = 2**63
+    with pytest.warns(Warning, match="failed to converge"):
+        assert np.isfinite(LogisticRegression(n_jobs=1).fit(X, y).coef_).all()
+
+
 @storages
 def test_large_columns_whose_difference_carries_the_signal(store):
     X, y = make_data(20_000, 4)

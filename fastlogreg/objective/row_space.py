@@ -28,24 +28,27 @@ class RowSpace:
         # Pivoting finds the rank, which repeated rows lower. A unit diagonal keeps it from dropping short
         # rows.
         lengths = np.sqrt(np.where(kernel.diagonal() > 0, kernel.diagonal(), 1))
-        scaled = kernel / lengths / lengths[:, None]
-        factor, pivots, rank, _ = lapack.dpstrf(scaled.T, lower=True, overwrite_a=True)
-        self.pivots = pivots - 1
-        self.rank = max(rank, 1)
-        self.factor = np.tril(factor[:, : self.rank]) * lengths[self.pivots, None]
+        kernel /= lengths
+        kernel /= lengths[:, None]
+        factor, pivots, rank, _ = lapack.dpstrf(kernel.T, lower=True)
+        rank = max(rank, 1)
+        self.independent_rows = pivots[:rank] - 1
+        self.factor = np.tril(factor[:, :rank])[np.argsort(pivots)]  # L, with its rows in the order of X's
+        self.factor *= lengths[:, None]
 
-        rows = self.factor[np.argsort(self.pivots)]
-        narrow = MemoryLoss.of(rows, loss.target, loss.n_classes, loss.has_intercept, loss.design.n_jobs)
+        narrow = MemoryLoss.of(
+            self.factor, loss.target, loss.n_classes, loss.has_intercept, loss.design.n_jobs
+        )
         narrow.meter = loss.meter
-        self.objective = Objective(narrow, Penalty.on_features(self.rank, 0, 1))
+        self.objective = Objective(narrow, Penalty.on_features(rank, 0, 1))
 
     def widen(self, coef: np.ndarray) -> np.ndarray:
         """Return the coefficients of the wide objective that make the same model as `coef`."""
         loss = self.loss
-        dual = np.zeros((len(coef), len(self.pivots)))
-        if self.factor[0, 0] > 0:
-            triangle = self.factor[: self.rank]
-            dual[:, self.pivots[: self.rank]] = solve_triangular(triangle, coef[:, :-1].T, "T", lower=True).T
+        dual = np.zeros((len(coef), len(self.factor)))
+        triangle = self.factor[self.independent_rows]
+        if triangle[0, 0] > 0:
+            dual[:, self.independent_rows] = solve_triangular(triangle, coef[:, :-1].T, "T", lower=True).T
         sums = loss.design.sums(dual)
         loss.meter.entries += loss.n_entries
         wide = (sums[:, :-1] + np.outer(dual.sum(axis=1), loss.centre)) * self.inverse_l2

@@ -195,12 +195,13 @@ class Elimination:
         takes_part[np.arange(len(directions)), self.order[n:]] = True
         significant = np.where(takes_part, directions, 0)
         schur = significant @ self.penalty_products(significant).T
+        schur = (schur + schur.T) / 2  # pivoting and factoring read different triangles
         is_penalised = (takes_part & self.is_penalised).any(axis=1)
         is_penalised &= schur.diagonal() > 0  # round-off can make a tiny curvature negative
         diagonal = np.where(is_penalised, schur.diagonal(), 1)
         pivots, rank = reliable_pivots(schur * np.outer(is_penalised, is_penalised), diagonal)
+        self.accept(schur, pivots, rank)
         # Nothing depends on the remaining directions, so a curvature like any other keeps steps out of them.
-        idle = pivots[rank:]
-        schur[idle, idle] += self.matrix.diagonal()[self.order[n:][idle]]
-        self.accept(schur, pivots, len(pivots))
+        idle = np.arange(n + rank, len(self.order))
+        self.R[idle, idle] = self.norms[self.order[idle]]
         return RefinedFactor(self.order, self.R.T, directions[pivots])
