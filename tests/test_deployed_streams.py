@@ -1,5 +1,6 @@
 """A deployed stream goes on from a fit or a file, meets new columns, forgets, and serves meanwhile."""
 
+import copy
 import pickle
 import sys
 import threading
@@ -364,3 +365,62 @@ def test_hashed_features_cost_only_the_columns_in_use(n_classes, reloaded, tmp_p
         assert_array_equal(reloaded(stored).predict_proba(last), stored.predict_proba(last))
         assert (tmp_path / "model").stat().st_size < 300_000
     assert_allclose(reloaded(model).predict_proba(last), served, rtol=1e-12)
+
+
+def test_a_checkpoint_from_another_thread_is_whole(reloaded):
+    X, y = table(700, 3000)
+    final = feed(LogisticRegression(), X, y, 100)
+    model = feed(LogisticRegression(), X[:100], y[:100])
+    writer = threading.Thread(target=feed, args=(model, X[100:], y[100:], 100))
+    writer.start()
+    checkpoints = [unpickled(model), reloaded(model)]
+    while writer.is_alive():
+        checkpoints += [unpickled(model), reloaded(model)]
+    for pickled, loaded in zip(checkpoints[:10:2], checkpoints[1:10:2], strict=True):
+        seen = int(pickled.weight_seen_)
+        assert_array_equal(feed(pickled, X[seen:], y[seen:], 100).coef_, final.coef_)
+        seen = int(loaded.weight_seen_)
+        assert_allclose(loaded.coef_, feed(LogisticRegression(), X[:seen], y[:seen], 100).coef_)
+
+
+def test_a_shallow_copy_has_its_own_stream():
+    X, y = table(700)
+    model, twin = (feed(LogisticRegression(), X[:2000], y[:2000]) for _ in range(2))
+    duplicate = copy.copy(model)
+    feed(model, X, 1 - y)
+    assert_array_equal(duplicate.coef_, twin.coef_)
+
+
+def test_an_edit_does_not_bring_back_forgotten_rows():
+    X, y = make_data(40_000, 4)
+    model = feed(LogisticRegression(half_life=500), X, y, 5000)
+    model.intercept_ += 1e-12
+    weights = 0.5 ** (np.arange(42_000)[::-1] / 500)
+    exact = LogisticRegression().fit(np.r_[X, X[:2000]], np.r_[y, 1 - y[:2000]], weights)
+    assert_allclose(feed(model, X[:2000], 1 - y[:2000]).coef_, exact.coef_, rtol=0.1, atol=0.01)
+
+
+def test_standardize_counts_the_fitted_rows(reloaded):
+    X, y = make_data(4000, 4)
+    X[3000:3300, 0] *= 0.01
+    exact = LogisticRegression(C=0.001, standardize=True).fit(X, y)
+    model = reloaded(LogisticRegression(C=0.001, standardize=True).fit(X[:3000], y[:3000]))
+    assert_allclose(feed(model, X[3000:], y[3000:], 300).coef_, exact.coef_, rtol=0.05)
+
+
+def test_a_parameter_that_was_changed_in_place_counts_once_it_is_set():
+    X, y = make_data(1000, 4)
+    factors = np.ones(4)
+    model = feed(LogisticRegression(penalty_factor=factors), X, y)
+    factors[0] = 1e6
+    assert abs(feed(model.set_params(penalty_factor=factors), X, y).coef_[0, 0]) < 0.01
+
+
+@pytest.mark.parametrize("n_towns", [6, 800])
+def test_new_levels_do_not_depend_on_the_scale_of_the_weights(n_towns):
+    frame, y = towns(n_towns, 3000)
+    plain, scaled = (
+        feed(LogisticRegression(C=1 / scale), frame, y, sample_weight=np.full(len(y), scale))
+        for scale in (1, 1e-3)
+    )
+    assert_allclose(scaled.coef_, plain.coef_, atol=0.01)

@@ -10,7 +10,7 @@ from reference import STORAGES, make_data, objective, optimum, reached
 
 from fastlogreg import LogisticRegression, load
 from fastlogreg.objective.memory_loss import MemoryHessian
-from fastlogreg.online import dense_block
+from fastlogreg.online import batch_newton
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -273,7 +273,7 @@ def test_wide_blocks_take_few_hessians_and_lose_nothing(monkeypatch, C):
     monkeypatch.setattr(MemoryHessian, "matrix", lambda *given: calls.append(1) or matrix(*given))
     model = feed(LogisticRegression(C=C), X, y, 1000)
     n_hessians = len(calls)
-    monkeypatch.setattr(dense_block, "MIN_LBFGS_COEFFICIENTS", np.inf)
+    monkeypatch.setattr(batch_newton, "MIN_LBFGS_COEFFICIENTS", np.inf)
     newton = feed(LogisticRegression(C=C), X, y, 1000)
     assert n_hessians <= 0.7 * (len(calls) - n_hessians)
     assert reached(model, X, y) < reached(newton, X, y) * 1.01

@@ -75,15 +75,16 @@ def spread_rows(n_rows: int, count: int) -> np.ndarray:
     return (positions * (n_rows / count)).astype(np.intp)
 
 
-def refuse_value(value: float, row: int, column: int) -> None:
-    """Raise the ValueError for an entry of X that is not finite or is too large."""
+def describe_value(value: float) -> str:
+    """Name a value that is not finite or is too large."""
     if np.isnan(value):
-        cause = "NaN"
-    elif np.isinf(value):
-        cause = "infinity"
-    else:
-        cause = f"{value:g}, which is too large,"
-    raise RowError(f"Input X contains {cause} at row ", row, f", column {column}.")
+        return "NaN"
+    return "infinity" if np.isinf(value) else f"{value:g}, which is too large,"
+
+
+def refuse_value(value: float, row: int, column: int) -> None:
+    """Raise the ValueError for such an entry of X."""
+    raise RowError(f"Input X contains {describe_value(value)} at row ", row, f", column {column}.")
 
 
 class DesignMatrix(ABC):

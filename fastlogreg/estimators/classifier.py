@@ -28,7 +28,7 @@ from fastlogreg.storage import model_file
 # Parameters that may hold any object. No prediction depends on them, so a model can be saved without them.
 DISPENSABLE_PARAMETERS = ("cv", "scoring", "random_state")
 PREDICTED_WITH = ("classes_", "encoder_", "needs_offset_")  # besides the coefficients
-STREAM_STATE = ("_stream", "_curvature")
+STREAM_STATE = ("_stream", "_curvature", "_scaling")
 
 
 def is_learned(name: str) -> bool:
@@ -132,10 +132,11 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
             except model_file.Unstorable as error:
                 warn(f"The loaded model will have the default {name}, because {error}.")
                 del parameters[name]
-        attributes = {name: value for name, value in vars(self).items() if is_learned(name)}
-        attributes |= {"coef_": self.coef_, "intercept_": self.intercept_}
+        model = self._at_rest()
+        attributes = {name: value for name, value in vars(model).items() if is_learned(name)}
+        attributes |= {"coef_": model.coef_, "intercept_": model.intercept_}
         own = attributes.pop("metadata_", None)
-        attributes |= self._stream_state()
+        attributes |= model._stream_state()
         model_file.write(path, kind.__name__, parameters, attributes, own if metadata is None else metadata)
 
     def to_sklearn(self) -> Any:
@@ -170,13 +171,11 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
 
     def _snapshot(self, X: Any) -> tuple[Any, Any, np.ndarray, Any]:
         """Return X, and the coefficients, intercept and encoder with which to predict it."""
-        return self._snapshot_of(self.__dict__, X)
+        return X, *self._stored_coefficients(), getattr(self, "encoder_", None)
 
-    def _snapshot_of(self, known: dict[str, Any], X: Any) -> tuple[Any, Any, np.ndarray, Any]:
-        if "coef_" not in known or "intercept_" not in known:
-            return X, *self._stored_coefficients(), getattr(self, "encoder_", None)
-        coef, intercept = as_coefficients(known["coef_"], known["intercept_"])
-        return X, coef, intercept, known.get("encoder_")
+    def _at_rest(self) -> Self:
+        """Return the model, or a copy of it if another thread could be changing it."""
+        return self
 
     def _stream_state(self) -> dict[str, Any]:
         """Return what a model file holds so that `partial_fit` can go on, by the names in STREAM_STATE."""
@@ -257,10 +256,11 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
 
     def _for_workers(self) -> "LinearClassifier":
         """Just what prediction needs, as it is now, on one thread: the model may change before tasks run."""
+        current = self._at_rest()
         model = LinearClassifier()
-        model.n_jobs, model.coef_, model.intercept_ = 1, *(a.copy() for a in self._stored_coefficients())
+        model.n_jobs, model.coef_, model.intercept_ = 1, *(a.copy() for a in current._stored_coefficients())
         model.__dict__.update(
-            {name: deepcopy(value) for name, value in vars(self).items() if name in PREDICTED_WITH}
+            {name: deepcopy(value) for name, value in vars(current).items() if name in PREDICTED_WITH}
         )
         return model
 
@@ -270,6 +270,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
             if is_learned(name):
                 delattr(self, name)
         self.__dict__.pop("_stream", None)
+        self.__dict__.pop("_scaling", None)
         self.__dict__.update(attributes)
 
     def __sklearn_tags__(self) -> Any:

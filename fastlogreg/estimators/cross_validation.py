@@ -25,7 +25,7 @@ from fastlogreg.estimators.scoring import (
 from fastlogreg.estimators.search import Fits, Search
 from fastlogreg.estimators.settings import PENALTIES, Settings, require, require_flags, require_one_of
 from fastlogreg.estimators.summarising import Summarising
-from fastlogreg.estimators.used_columns import UsedColumns, scatter
+from fastlogreg.estimators.used_columns import UsedColumns
 from fastlogreg.frames.encoder import Encoder
 from fastlogreg.inputs.arrays import check_weights
 from fastlogreg.inputs.batch import check_batch
@@ -33,6 +33,7 @@ from fastlogreg.inputs.containers import refuse_dask
 from fastlogreg.inputs.outcomes import weighted_outcomes
 from fastlogreg.messages import listing, warn
 from fastlogreg.objective.penalised_loss import Objective
+from fastlogreg.objective.vectors import scatter
 from fastlogreg.paths.grid import count_harmless_columns
 from fastlogreg.problem import make_problem
 from fastlogreg.solvers.driver import solve

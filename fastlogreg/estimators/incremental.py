@@ -1,5 +1,6 @@
 """`partial_fit`, and coefficients that are worked out when they are read."""
 
+from copy import copy
 from operator import is_, itemgetter
 from typing import Any, Self
 
@@ -8,15 +9,15 @@ import scipy.sparse as sp
 
 from fastlogreg.design.sparse import check_structure, used_columns_of
 from fastlogreg.estimators.classifier import LinearClassifier, as_coefficients
-from fastlogreg.estimators.settings import is_number, require, schedule_of
-from fastlogreg.estimators.streaming import Moments, Setup, Stream, stream_from
+from fastlogreg.estimators.settings import Settings, is_number, require, schedule_of
+from fastlogreg.estimators.streaming import ScalingMoments, Setup, Stream, stream_from
 from fastlogreg.frames.encoder import Encoder
 from fastlogreg.inputs.arrays import check_matrix, check_offsets
 from fastlogreg.inputs.batch import check_batch
 from fastlogreg.inputs.containers import is_frame, refuse_dask
 from fastlogreg.inputs.counts import refuse_rates
 from fastlogreg.inputs.streams import read_classes, with_class_weights
-from fastlogreg.objective.interface import CurvatureSums
+from fastlogreg.objective.interface import CurvatureSums, Loss
 from fastlogreg.online.fit_moments import FitMoments
 from fastlogreg.online.learner import Learner
 from fastlogreg.online.stream_batch import Batch
@@ -59,17 +60,21 @@ class FromStream:
 
 
 class OnlineClassifier(LinearClassifier):
-    """A batch replaces the model's whole `__dict__`, so a thread that holds one sees a consistent model."""
+    """Other threads may read the model while one learns.
+
+    A batch changes the stream, and replaces the model's whole `__dict__`, under the stream's lock. A reader
+    takes one `__dict__`. It finds there either a whole model's coefficients, or a stream to lock and read.
+    """
 
     coef_: Any = FromStream()
     intercept_: Any = FromStream()
     half_life: float | None = None  # a default on the class, since pickles of 0.2.0 lack it
-    _stream: Stream
-    _curvature: (
-        CurvatureSums | dict[str, Any]
-    )  # a fit's, until a stream begins; stored as `FitMoments`' fields
     n_features_in_: int
-    _checked: tuple[Any, ...]
+    _stream: Stream
+    _checked: tuple[Any, ...]  # the parameters as they were when last checked
+    # A fit leaves these for a stream. The first becomes the fields of `FitMoments` when it is needed.
+    _curvature: CurvatureSums | dict[str, Any]
+    _scaling: dict[str, Any]  # the fields of `ScalingMoments`, under `standardize`
 
     def partial_fit(
         self,
@@ -102,10 +107,10 @@ class OnlineClassifier(LinearClassifier):
         known = self.__dict__.copy()
         has_begun = "_stream" in known or "coef_" in known
         parameters = (self.half_life, *parameters_in(known))
-        is_checked = (
+        parameters_are_checked = (
             "_stream" in known and "_checked" in known and all(map(is_, parameters, known["_checked"]))
         )
-        setup = known["_stream"].setup if is_checked else self._setup(known.get("_stream"))
+        setup = known["_stream"].setup if parameters_are_checked else self._setup(known.get("_stream"))
         reading = setup.settings.reading
         if offset is None and known.get("needs_offset_"):
             raise ValueError(
@@ -121,7 +126,7 @@ class OnlineClassifier(LinearClassifier):
         offsets = check_offsets(checked.offsets, X.shape[0], n_outputs)
 
         if has_begun:
-            stream = self._current_stream(n_outputs, setup, encoder, is_checked)
+            stream = self._current_stream(n_outputs, setup, encoder, parameters_are_checked)
         else:
             stream = self._new_stream(X.shape[1], n_outputs, setup, encoder)
         if stream is not known.get("_stream"):
@@ -131,19 +136,25 @@ class OnlineClassifier(LinearClassifier):
         batch = Batch(X, labels, weights, len(classes), reading.n_jobs, offsets)
         adopt = stream.prepare(batch, setup)
 
-        for name in (*COEFFICIENTS, "_curvature"):
+        for name in (*COEFFICIENTS, "_curvature", "_scaling"):
             known.pop(name, None)
         known["weight_seen_"] = known.get("weight_seen_", 0.0) + batch.weight
         known["needs_offset_"] = offsets is not None
         known["_checked"] = parameters
-        try:
-            adopt()
-            self.__dict__ = known
-        except KeyboardInterrupt:  # it is too late to go back, so the batch is adopted whole
-            adopt()
-            self.__dict__ = known
-            raise
+        with stream.lock:
+            try:
+                adopt()
+                self.__dict__ = known
+            except KeyboardInterrupt:  # it is too late to go back, so the batch is adopted whole
+                adopt()
+                self.__dict__ = known
+                raise
         return self
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters, as in scikit-learn."""
+        self.__dict__.pop("_checked", None)  # one may be the same array as before, with other values
+        return super().set_params(**params)
 
     def _encode(
         self, X: Any, weights: np.ndarray | None, reading: Reading, has_begun: bool
@@ -159,11 +170,11 @@ class OnlineClassifier(LinearClassifier):
         return encoder, check_matrix(X)
 
     def _current_stream(
-        self, n_outputs: int, setup: Setup, encoder: Encoder | None, is_checked: bool
+        self, n_outputs: int, setup: Setup, encoder: Encoder | None, parameters_are_checked: bool
     ) -> Stream:
         """Return the stream that goes on from this model, with a column for each of the encoder's."""
         stream = self.__dict__.get("_stream")
-        if stream is None or self._was_edited(stream) or not (is_checked or self._suits(stream)):
+        if stream is None or self._was_edited(stream) or not (parameters_are_checked or self._suits(stream)):
             stream = self._inheriting_stream(n_outputs, setup)
         earlier = self.__dict__.get("encoder_")
         if encoder and earlier and encoder is not earlier:
@@ -175,7 +186,7 @@ class OnlineClassifier(LinearClassifier):
         """Check the parameters that a stream depends on."""
         half_life = np.inf if self.half_life is None else self.half_life
         require(is_number(half_life) and half_life > 0, "half_life", half_life, "None or a positive number")
-        moments = stream.setup.moments if stream else Moments(0)
+        moments = stream.setup.moments if stream else ScalingMoments(0)
         encoder = getattr(self, "encoder_", None)
         return Setup(self._settings(), encoder, moments, float(half_life), schedule_of(self).batch_size)
 
@@ -191,19 +202,35 @@ class OnlineClassifier(LinearClassifier):
     def _new_stream(self, n_features: int, n_outputs: int, setup: Setup, encoder: Encoder | None) -> Stream:
         has_intercept = setup.settings.reading.fit_intercept
         learner = Learner(n_features, n_outputs, has_intercept, schedule_of(self).learning_rate)
-        return Stream(learner, setup.with_moments(Moments(n_features), encoder))
+        return Stream(learner, setup.with_moments(ScalingMoments(n_features), encoder))
 
     def _inheriting_stream(self, n_outputs: int, setup: Setup) -> Stream:
         """Return a stream that starts from the current coefficients."""
         coef = np.column_stack(self._coefficients())
         if len(coef) != n_outputs or not np.isfinite(coef).all():
             raise ValueError(f"coef_ and intercept_ must be finite, and have {n_outputs} row(s).")
-        stream = self._new_stream(coef.shape[1] - 1, n_outputs, setup, setup.encoder)
-        stream.learner.inherit(coef, getattr(self, "weight_seen_", 0.0), self._fit_moments(coef.shape[1] - 1))
+        n_features = coef.shape[1] - 1
+        stream = self._new_stream(n_features, n_outputs, setup, setup.encoder)
+        weight = getattr(self, "weight_seen_", 0.0)
+        scaling = ScalingMoments(**self._scaling) if hasattr(self, "_scaling") else setup.moments
+        if scaling.n_features == n_features:
+            stream.setup = setup.with_moments(scaling, setup.encoder)
+        if "_stream" in self.__dict__:  # which may have forgotten most of that weight
+            weight = min(weight, self._stream.setup.half_life / np.log(2))
+        if coef[:, -1].any() and not setup.settings.reading.fit_intercept:
+            weight = 0.0  # without their intercept, the coefficients do not fit the earlier rows
+        stream.learner.inherit(coef, weight, self._fit_moments(n_features))
         return stream
 
     def _fit_moments(self, n_features: int) -> FitMoments | None:
         """Return the moments of the fitted rows, unless `coef_` has since been given another width."""
+        if (stream := self.__dict__.get("_stream")) and stream.learner.n_features == n_features:
+            if not stream.setup.options.is_smooth:
+                return None
+            # The user may have set a coefficient to zero, so only one that was zero already shows no rows.
+            return FitMoments.unknown(
+                np.flatnonzero(stream.read()[0].any(axis=0) | self._coefficients()[0].any(axis=0))
+            )
         curvature = self.__dict__.get("_curvature")
         encoder = getattr(self, "encoder_", None)
         if not curvature or n_features != (len(encoder.source_) if encoder else self.n_features_in_):
@@ -219,39 +246,64 @@ class OnlineClassifier(LinearClassifier):
 
     def _snapshot(self, X: Any) -> tuple[Any, Any, np.ndarray, Encoder | None]:
         known = self.__dict__
-        if "_stream" not in known or ("coef_" in known and "intercept_" in known):
-            return self._snapshot_of(known, X)
+        if "coef_" in known and "intercept_" in known:
+            coef, intercept = as_coefficients(known["coef_"], known["intercept_"])
+            return X, coef, intercept, known.get("encoder_")
+        if "_stream" not in known:
+            return super()._snapshot(X)
         stream = known["_stream"]
         encoder = known["encoder_"]
         if "coef_" in known or "intercept_" in known:  # the user has set one, or a thread is setting both
             with stream.lock:
-                read = map(known.get, COEFFICIENTS, stream.read())
-                return X, *as_coefficients(*read), encoder
+                coef, intercept = stream.read()
+                return (
+                    X,
+                    *as_coefficients(known.get("coef_", coef), known.get("intercept_", intercept)),
+                    encoder,
+                )
         width = stream.learner.n_features
         if not encoder and sp.issparse(X) and X.format == "csr" and 0 < LOOK_UP_COST * X.nnz < width:
             X = check_matrix(X)
             self._check_width(X.shape[1], width)
-            if not check_structure(X, self.n_jobs)[2]:  # otherwise the error must give the caller's column
+            _, _, has_bad_values = check_structure(X, self.n_jobs)
+            if not has_bad_values:  # whose error must give the caller's column
                 features, X = used_columns_of(X)
                 return X, *as_coefficients(*stream.read_features(features)), None
         return X, *stream.read(), encoder
 
+    def __copy__(self) -> Self:
+        """Return a whole model with a stream of its own, even while another thread learns."""
+        duplicate = type(self).__new__(type(self))
+        while stream := (known := self.__dict__).get("_stream"):
+            with stream.lock:
+                if known is self.__dict__:
+                    duplicate.__dict__ = known | {"_stream": stream.copy()}
+                    return duplicate
+        duplicate.__dict__ = known.copy()
+        return duplicate
+
+    def _at_rest(self) -> Self:
+        return copy(self) if "_stream" in self.__dict__ else self
+
     def _stream_state(self) -> dict[str, Any]:
         stream = self.__dict__.get("_stream")
-        return (
-            {"_stream": stream.to_state()} if stream and not self._was_edited(stream) else self._fit_state()
-        )
+        if stream is None or self._was_edited(stream):
+            return self._fit_state()
+        return {"_stream": stream.to_state()}
 
     def _fit_state(self) -> dict[str, Any]:
         """Return the fit's curvature in the form in which it is stored."""
-        if "_curvature" not in self.__dict__ or "coef_" not in self.__dict__:
+        if vars(self).keys().isdisjoint(["_curvature", "_stream"]) or "coef_" not in vars(self):
             return {}
         moments = self._fit_moments(np.shape(self.coef_)[-1])
-        return {"_curvature": moments and moments._asdict()}
+        scaling = {"_scaling": self._scaling} if hasattr(self, "_scaling") else {}
+        return {"_curvature": moments and moments._asdict()} | scaling
 
     def _resume(self, stored: dict[str, Any]) -> None:
         if curvature := stored.get("_curvature"):
             self._curvature = FitMoments(**curvature)._asdict()
+        if scaling := stored.get("_scaling"):
+            self._scaling = ScalingMoments(**scaling)._asdict()
         if not (state := stored.get("_stream")):
             return
         setup = self._setup(None)
@@ -263,15 +315,24 @@ class OnlineClassifier(LinearClassifier):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out coefficients that the stream has too, since it stores only the columns in use."""
-        state = dict(super().__getstate__()) | self._fit_state()
-        if (
-            "_stream" in state
-            and not sp.issparse(state.get("coef_"))
-            and not self._was_edited(state["_stream"])
-        ):
+        model = self._at_rest()
+        state = dict(super(OnlineClassifier, model).__getstate__())
+        if "_stream" not in state:
+            return state | model._fit_state()
+        if not sp.issparse(state.get("coef_")) and not model._was_edited(state["_stream"]):
             for name in COEFFICIENTS:
                 state.pop(name, None)
         return state
+
+
+def stream_start(loss: Loss, settings: Settings) -> dict[str, Any]:
+    """Return the attributes that a fit of this loss leaves for a stream to go on from."""
+    if not loss.curvature_sums:
+        loss.note_columns_alone()
+    if not settings.standardize:
+        return {"_curvature": loss.curvature_sums}
+    scaling = ScalingMoments(loss.n_features, float(loss.class_totals.sum()), *loss.moments())
+    return {"_curvature": loss.curvature_sums, "_scaling": scaling._asdict()}
 
 
 def stream_attributes(stream: Stream, classes: np.ndarray, encoder: Encoder | None) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastlogreg.estimators.diagnosis import warn_unless_converged
 from fastlogreg.estimators.fitting import centred, fitted_attributes, fitting
-from fastlogreg.estimators.incremental import OnlineClassifier
+from fastlogreg.estimators.incremental import OnlineClassifier, stream_start
 from fastlogreg.estimators.settings import Settings, require, resolve_penalty
 from fastlogreg.estimators.summarising import Summarising
 from fastlogreg.frames.encoder import Encoder
@@ -182,11 +182,8 @@ class LogisticRegression(Summarising, OnlineClassifier):
             result = solve(
                 objective, self._warm_start(problem), settings.stop, Request(settings.solver), history
             )
-            if not problem.loss.curvature_sums:
-                problem.loss.evaluate(result.coef).hessian.moments()
-            self._adopt(
-                fitted_attributes(problem, result, history) | {"_curvature": problem.loss.curvature_sums}
-            )
+            left_for_stream = stream_start(problem.loss, settings)
+            self._adopt(fitted_attributes(problem, result, history) | left_for_stream)
         warn_unless_converged(problem, result, self.max_iter)
         return self
 

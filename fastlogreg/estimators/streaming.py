@@ -16,12 +16,13 @@ from fastlogreg.estimators.settings import Settings
 from fastlogreg.frames.encoder import Encoder
 from fastlogreg.objective.interface import Loss
 from fastlogreg.objective.penalty import Penalty
+from fastlogreg.objective.vectors import scatter
 from fastlogreg.online.learner import Learner, Options, Update
 from fastlogreg.online.stream_batch import Batch, concatenate_batches
 from fastlogreg.problem import Problem
 
 
-class Moments(NamedTuple):
+class ScalingMoments(NamedTuple):
     """Stands in for a `Loss` when a penalty is built. The moments are updated only under `standardize`."""
 
     n_features: int
@@ -33,7 +34,7 @@ class Moments(NamedTuple):
         """Return the weighted mean and variance of each column."""
         return self.mean, self.variance + np.zeros(self.n_features)
 
-    def including(self, batch: Batch) -> "Moments":
+    def including(self, batch: Batch) -> "ScalingMoments":
         """Return the pooled moments of the rows so far and the batch."""
         batch_mean, batch_variance = batch.loss(True, None).moments()
         weight = self.weight + batch.weight
@@ -41,16 +42,14 @@ class Moments(NamedTuple):
         shift = batch_mean - self.mean
         within = (1 - fraction) * self.variance + fraction * batch_variance
         between = fraction * (1 - fraction) * shift**2
-        return Moments(self.n_features, weight, self.mean + fraction * shift, within + between)
+        return ScalingMoments(self.n_features, weight, self.mean + fraction * shift, within + between)
 
-    def widened(self, positions: np.ndarray, n_features: int) -> "Moments":
+    def widened(self, positions: np.ndarray, n_features: int) -> "ScalingMoments":
         """Return the moments after columns of zeros have been inserted around `positions`."""
         if not self.weight:
-            return Moments(n_features)
-        mean, variance = np.zeros((2, n_features))
-        mean[positions] = self.mean
-        variance[positions] = self.variance
-        return Moments(n_features, self.weight, mean, variance)
+            return ScalingMoments(n_features)
+        mean, variance = scatter(np.array([self.mean, self.variance]), positions, n_features)
+        return ScalingMoments(n_features, self.weight, mean, variance)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +58,7 @@ class Setup:
 
     settings: Settings
     encoder: Encoder | None
-    moments: Moments
+    moments: ScalingMoments
     half_life: float
     batch_size: int | None
 
@@ -73,7 +72,7 @@ class Setup:
     def whole_penalty(self) -> Penalty:
         return self.penalty_for(self.moments)
 
-    def penalty_for(self, moments: Moments) -> Penalty:
+    def penalty_for(self, moments: ScalingMoments) -> Penalty:
         return self.settings.penalty(Problem(cast(Loss, moments), np.empty(0), self.encoder, False))
 
     def penalty_of(self, columns: np.ndarray) -> Penalty:
@@ -86,9 +85,9 @@ class Setup:
         )
         if self.encoder or has_options:
             return self.whole_penalty.columns(columns)
-        return self.penalty_for(Moments(len(columns)))
+        return self.penalty_for(ScalingMoments(len(columns)))
 
-    def with_moments(self, moments: Moments, encoder: Encoder | None) -> Self:
+    def with_moments(self, moments: ScalingMoments, encoder: Encoder | None) -> Self:
         return type(self)(self.settings, encoder, moments, self.half_life, self.batch_size)
 
     def including(self, batch: Batch) -> Self:
@@ -107,7 +106,7 @@ class Stream:
         self.waiting = waiting
         self.n_waiting = sum(len(batch.labels) for batch in waiting)
         self.lock = threading.RLock()
-        self.pending: tuple[Update, Setup] | None = None  # the state with the waiting rows, once it is read
+        self.preview: tuple[Update, Setup] | None = None  # the state with the waiting rows, once it is read
         # The last result of `read`. The estimator compares its own with it, to detect a user's edits.
         self.shown: tuple[np.ndarray, np.ndarray] | None = None
 
@@ -117,7 +116,7 @@ class Stream:
         That function can be run again if it is interrupted. A bad batch or setup raises ValueError here.
         """
         if setup is not self.setup:
-            setup.penalty_of(np.arange(1))
+            setup.penalty_of(np.arange(1))  # refuses a bad penalty_factor or bounds before any rows wait
         waiting = self.waiting
         n_waiting = self.n_waiting
         update = None
@@ -138,7 +137,7 @@ class Stream:
             with self.lock:
                 if update:
                     self.learner.commit(update)
-                vars(self).update(setup=setup, waiting=waiting, n_waiting=n_waiting, pending=None, shown=None)
+                vars(self).update(setup=setup, waiting=waiting, n_waiting=n_waiting, preview=None, shown=None)
 
         return adopt
 
@@ -150,9 +149,9 @@ class Stream:
         """Return the state as it would be if the waiting rows were learned now. The lock must be held."""
         if not self.waiting:
             return Update(self.learner.core), self.setup
-        if not self.pending:
-            self.pending = self.learn(concatenate_batches(self.waiting), self.setup)
-        return self.pending
+        if not self.preview:
+            self.preview = self.learn(concatenate_batches(self.waiting), self.setup)
+        return self.preview
 
     def read_features(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return `coef_[:, features]` and `intercept_`, at a cost that does not depend on the width."""
@@ -166,6 +165,8 @@ class Stream:
         with self.lock:
             if self.shown is None:
                 features = self.learner.used_features(self.with_waiting_rows()[0])
+                if self.setup.settings.bounds is not None:  # which may exclude zero
+                    features = np.arange(self.learner.n_features)
                 used, intercept = self.read_features(features)
                 coef = np.zeros((len(used), self.learner.n_features))
                 coef[:, features] = used
@@ -179,11 +180,18 @@ class Stream:
         waiting = tuple(batch.widened(positions, n_features) for batch in self.waiting)
         return Stream(self.learner.widened(positions, n_features), setup, waiting)
 
+    def copy(self) -> "Stream":
+        """Return an independent stream. The lock must be held."""
+        duplicate = Stream(Learner.from_state(self.learner.to_state()), self.setup, self.waiting)
+        duplicate.preview = self.preview
+        duplicate.shown = self.shown
+        return duplicate
+
     def to_state(self) -> dict[str, Any]:
         """Return the state for a model file. Waiting rows are learned first, so that it holds no raw data."""
         with self.lock:
             update, setup = self.with_waiting_rows()
-            learner = Learner.from_state(self.learner.to_state())
+            learner = self.copy().learner
         learner.commit(update)
         return {"learner": learner.to_state(), "moments": setup.moments._asdict()}
 
@@ -204,5 +212,5 @@ def stream_from(
     waiting: list[dict[str, Any]],
 ) -> Stream:
     """Rebuild a stream from plain values. Pickles name this function, and call it with these arguments."""
-    setup = Setup(settings, encoder, Moments(**state["moments"]), half_life, batch_size)
+    setup = Setup(settings, encoder, ScalingMoments(**state["moments"]), half_life, batch_size)
     return Stream(Learner.from_state(state["learner"]), setup, tuple(Batch(**batch) for batch in waiting))

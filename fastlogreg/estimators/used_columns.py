@@ -8,6 +8,7 @@ import numpy as np
 from fastlogreg.estimators.diagnosis import warn_unless_converged
 from fastlogreg.estimators.settings import Settings, per_coefficient
 from fastlogreg.objective.memory_loss import MemoryLoss
+from fastlogreg.objective.vectors import scatter
 from fastlogreg.problem import Problem
 from fastlogreg.solvers.outcome import Result
 
@@ -56,13 +57,6 @@ class UsedColumns:
             culprits = tuple(scatter(culprit, positions, width + 1) for culprit in result.culprits)
             result = replace(result, culprits=culprits)
         warn_unless_converged(self.whole, result, max_iter, where)
-
-
-def scatter(values: np.ndarray, positions: np.ndarray, width: int) -> np.ndarray:
-    """Return an array whose last axis has this width, with `values` at `positions` and zeros elsewhere."""
-    wide = np.zeros((*values.shape[:-1], width))
-    wide[..., positions] = values
-    return wide
 
 
 def settings_for(columns: np.ndarray, settings: Settings, whole: Problem) -> Settings:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from fastlogreg.design.matrix import LARGEST_VALUE, describe_value
 from fastlogreg.frames.base_table import ArrayTable, Factors, Kind, Table
 from fastlogreg.messages import RowError, listing
 
@@ -143,20 +144,24 @@ def with_training_types(columns: Columns, numeric: list[Name]) -> Columns:
         used = np.bincount(codes, minlength=len(levels)).tolist()
         levels = [level if rows else None for level, rows in zip(levels, used, strict=True)]
         if strings := [level for level in levels if isinstance(level, str)]:
-            raise ValueError(f"Column {name!r} held numbers in training, but now holds text: {strings[0]!r}.")
+            raise ValueError(
+                f"Column {name!r} held numbers in training, but now holds text: {strings[0]!r}. If it is a "
+                f"category, train with Encoder(categorical=[{name!r}])."
+            )
         numbers[:, j] = np.array(levels, dtype=np.float64).take(codes)
     return Columns(numeric, numbers, _find_missing(numbers, numeric), factors, columns.text)
 
 
 def _find_missing(numbers: np.ndarray, names: list[Name]) -> list[int]:
-    """Return the positions of the columns that hold NaN, and raise ValueError for infinity.
+    """Return the positions of the columns that hold NaN, and raise ValueError for a value that is too large.
 
-    Only the columns whose sum is not finite need to be searched.
+    Only the columns whose sum is NaN or too large need to be searched.
     """
     with_missing = []
-    for j in np.flatnonzero(~np.isfinite(np.einsum("ij->j", numbers))).tolist():
-        if (infinite := np.isinf(numbers[:, j])).any():
-            raise RowError(f"Column {names[j]!r} contains infinity, first at row ", infinite.argmax())
+    for j in np.flatnonzero(~(np.abs(np.einsum("ij->j", numbers)) <= np.float64(LARGEST_VALUE))).tolist():
+        if len(rows := np.flatnonzero(np.abs(numbers[:, j]) > np.float64(LARGEST_VALUE))):
+            cause = describe_value(numbers[rows[0], j]).rstrip(",")
+            raise RowError(f"Column {names[j]!r} contains {cause}, first at row ", rows[0])
         if np.isnan(numbers[:, j]).any():
             with_missing.append(j)
     return with_missing

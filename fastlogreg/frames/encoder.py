@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
-from dataclasses import fields
+from dataclasses import fields, replace
 from numbers import Real
 from operator import is_
 from typing import Any, Self
@@ -158,7 +158,7 @@ class Encoder(TransformerMixin, BaseEstimator):
         return self._set_layout(layout, statistics.labels)
 
     def extend_transform(self, frame: Any, weights: Any, earlier_weight: float) -> tuple[Self, Any]:
-        """Return an encoder that has the table's new levels too, and the table's matrix.
+        """Return an encoder that has the table's new levels and missing-value flags too, and its matrix.
 
         This encoder is not changed. `earlier_weight` is that of the rows behind its levels. `unknown="error"`
         still refuses a new level.
@@ -170,18 +170,19 @@ class Encoder(TransformerMixin, BaseEstimator):
             self._report_unseen(layout.code(columns).unseen)
         n_rows = len(columns.numbers)
         min_rows = self.min_frequency * n_rows if self.min_frequency < 1 else self.min_frequency
+        with_gaps = {columns.numeric[j] for j in columns.with_missing}
         features = list(layout.features)
         for j, feature in enumerate(features):
             if isinstance(feature, Categorical):
                 order = as_levels(table.declared_order(positions[j]))
                 counts = count_levels(columns.factors[feature.name], weights, is_text=False, order=order)
                 features[j] = with_new_levels(feature, counts, min_rows, earlier_weight)
+            elif feature.name in with_gaps and feature.fill is not None and not feature.flagged:
+                features[j] = replace(feature, flagged=True)
         encoder = self
         if not all(map(is_, features, layout.features)):
             encoder = copy(self)._set_layout(Layout(features, layout.rounds_decimals), self._labels)
-        coded = encoder._layout.code(columns)
-        self._report_unseen({name: found for name, found in coded.unseen.items() if name in coded.missing})
-        return encoder, encoder._layout.matrix(coded)
+        return encoder, encoder.encode_columns(columns)
 
     def positions_of(self, earlier: "Encoder") -> np.ndarray:
         """Return where the output columns of an encoder that this one extends now are."""

@@ -22,7 +22,7 @@ from fastlogreg.kernels.tiles import Dense, Sparse, Storage, by_storage, value_a
 # Positions in the last axis of `SGDState.quadratics`, and of `SGDState.penalty`.
 COEF, GRADIENT, CURVATURE = range(3)
 L1, L2, LOWER, UPPER = range(4)
-# The position among the dense columns of one that is not dense, and of one that is learned elsewhere.
+# The position among the centred columns of one that is not centred, and of one that is learned elsewhere.
 UNCENTRED = -1
 SKIPPED = -2
 # The rows of the scratch array `work`, each with a number for each output.
@@ -30,8 +30,10 @@ WORK_ROWS = 5
 MARGIN, VARIANCE, MARGIN_CHANGE, RESIDUAL, ROW_CURVATURE = range(WORK_ROWS)
 # A new column starts with at least the curvature that limits a row of such columns to this margin variance.
 INITIAL_VARIANCE = 16.0
-# Dense columns are usually correlated, so that their steps add up to more than the diagonal expects.
-INITIAL_DENSE_VARIANCE = 2.0
+# Centred columns are usually correlated, so that their steps add up to more than the diagonal expects.
+INITIAL_CENTRED_VARIANCE = 2.0
+# A centred value whose square exceeds the column's first mean square by more than this shows a new scale.
+USUAL_SQUARE_RATIO = 25.0
 MIN_CURVATURE = 1e-250
 # The implicit step is found by Newton steps of limited length, in log-odds, until one is below the tolerance.
 MAX_NEWTON_STEP = 2.0
@@ -44,47 +46,47 @@ class SGDState(NamedTuple):
 
     quadratics: np.ndarray  # columns × outputs × (COEF, GRADIENT, CURVATURE); the intercept is last
     penalty: np.ndarray  # columns × (L1, L2, LOWER, UPPER)
-    dense_columns: np.ndarray  # those that are non-zero in most rows; only these are centred
-    centres: np.ndarray  # of the dense columns
-    mean_squares: np.ndarray  # of the dense columns, once centred
-    dense_position: np.ndarray  # each column's position in `dense_columns`, UNCENTRED or SKIPPED
+    centred_columns: np.ndarray  # those that are non-zero in most rows; only these are centred
+    centres: np.ndarray  # of the centred columns
+    mean_squares: np.ndarray  # of the centred columns, once centred
+    centred_position: np.ndarray  # each column's position in `centred_columns`, UNCENTRED or SKIPPED
     inherited_curvature: np.ndarray  # by output, the total over the rows that were fitted before the stream
     inherited_squares: np.ndarray  # each column's mean square in those rows, or NaN if it is not known
     max_curvature: float  # where a column of ones stops gaining curvature, so that its rate stops falling
     mean_weight: float  # of a row
-    median_sparse_square: float  # of the non-zero entries outside the dense columns
+    median_sparse_square: float  # of the non-zero entries outside the centred columns
 
 
 @inlined
 def add_entry(
-    j: int, value: float, dense_position: np.ndarray, indices: np.ndarray, data: np.ndarray, n: int
+    j: int, value: float, centred_position: np.ndarray, indices: np.ndarray, data: np.ndarray, n: int
 ) -> int:
-    """Add column j's value to a row buffer of `n` entries, dense columns first, and return its new length."""
-    if dense_position[j] >= 0:
-        data[dense_position[j]] += value
+    """Add column j's value to a row buffer of `n` entries, centred columns first. Return its new length."""
+    if centred_position[j] >= 0:
+        data[centred_position[j]] += value
         return n
     indices[n] = j
     data[n] = value
-    return n + 1 if value != 0 and dense_position[j] == UNCENTRED else n
+    return n + 1 if value != 0 and centred_position[j] == UNCENTRED else n
 
 
 def read_dense(
-    X: Dense, i: int, dense_position: np.ndarray, indices: np.ndarray, data: np.ndarray, n: int
+    X: Dense, i: int, centred_position: np.ndarray, indices: np.ndarray, data: np.ndarray, n: int
 ) -> int:
     """Add row i of a dense matrix to the row buffer, and return the buffer's new length."""
     first = i * X.stride if X.by_row else i
     stride = 1 if X.by_row else X.stride
     for j in range(X.n_features):
-        n = add_entry(j, np.float64(X.data[first + j * stride]), dense_position, indices, data, n)
+        n = add_entry(j, np.float64(X.data[first + j * stride]), centred_position, indices, data, n)
     return n
 
 
 def read_sparse(
-    X: Sparse, i: int, dense_position: np.ndarray, indices: np.ndarray, data: np.ndarray, n: int
+    X: Sparse, i: int, centred_position: np.ndarray, indices: np.ndarray, data: np.ndarray, n: int
 ) -> int:
     """Add row i of a CSR matrix to the row buffer, and return the buffer's new length."""
     for entry in range(X.indptr[i], X.indptr[i + 1]):
-        n = add_entry(np.int64(X.indices[entry]), value_at(X.data, entry), dense_position, indices, data, n)
+        n = add_entry(np.int64(X.indices[entry]), value_at(X.data, entry), centred_position, indices, data, n)
     return n
 
 
@@ -94,14 +96,19 @@ read_row = by_storage(read_dense, read_sparse)
 @inlined
 def column_scale(state: SGDState, entry: int, x: float) -> float:
     """Return the typical square of the column at this entry of the row buffer, whose value is `x`."""
-    if entry < len(state.dense_columns):
-        return state.mean_squares[entry]
+    if entry < len(state.centred_columns):
+        return max(state.mean_squares[entry], x * x / USUAL_SQUARE_RATIO)
     return max(x * x, state.median_sparse_square)
 
 
 @inlined
 def solve_implicit_step(
-    label: float, weight: float, work: np.ndarray, probabilities: np.ndarray, spare: np.ndarray
+    label: float,
+    weight: float,
+    n_outputs: int,
+    work: np.ndarray,
+    probabilities: np.ndarray,
+    spare: np.ndarray,
 ) -> None:
     """Solve `change = -variance * residual(margin + change)` by Newton's method. That step cannot overshoot.
 
@@ -114,7 +121,6 @@ def solve_implicit_step(
     residual = work[RESIDUAL]
     row_curvature = work[ROW_CURVATURE]
     newton_steps = probabilities  # each step overwrites a probability that is no longer needed
-    n_outputs = len(margin)
     for _ in range(MAX_NEWTON_ITERATIONS):
         for k in range(n_outputs):
             probabilities[k, 0] = margin[k] + change[k]
@@ -153,6 +159,85 @@ def solve_implicit_step(
         residual[k] = -change[k] / variance[k] if variance[k] > 0 else residual[k]
 
 
+@inlined
+def learn_row(
+    target: Target,
+    i: int,
+    weight: float,
+    weight_seen: float,
+    n_entries: int,
+    n_outputs: int,
+    state: SGDState,
+    indices: np.ndarray,
+    data: np.ndarray,
+    work: np.ndarray,
+    probabilities: np.ndarray,
+    spare: np.ndarray,
+) -> None:
+    """Update `state` from row i, whose `n_entries` centred entries are in `indices` and `data`."""
+    quadratics = state.quadratics
+    penalties = state.penalty
+    n_centred = len(state.centred_columns)
+    margin = work[MARGIN]
+    variance = work[VARIANCE]
+    change = work[MARGIN_CHANGE]
+    residual = work[RESIDUAL]
+    row_curvature = work[ROW_CURVATURE]
+
+    # Sum the row's margins and their variances, and set up any column that is met for the first time.
+    for k in range(n_outputs):
+        margin[k] = target.offsets[k, i] if len(target.offsets) else 0.0
+        variance[k] = change[k] = 0.0
+    for entry in range(n_entries):
+        x = data[entry]
+        column = quadratics[indices[entry]]
+        penalty = penalties[indices[entry]]
+        if column[0, CURVATURE] == 0:
+            scale = column_scale(state, entry, x)
+            square = state.inherited_squares[indices[entry]]
+            if np.isnan(square):
+                # A column first met after rows of weight t is in about 1/t of the inherited rows.
+                square = scale * (1.0 if entry < n_centred else weight / weight_seen)
+            initial_variance = INITIAL_CENTRED_VARIANCE if entry < n_centred else INITIAL_VARIANCE
+            floor = scale * state.mean_weight * n_entries / initial_variance - penalty[L2]
+            for k in range(n_outputs):
+                inherited = min(square * state.inherited_curvature[k], scale * state.max_curvature)
+                column[k, CURVATURE] = max(floor, inherited, MIN_CURVATURE)
+                if state.inherited_curvature[k]:
+                    # At the earlier optimum, the loss's gradient cancelled the penalty's.
+                    coef = column[k, COEF]
+                    column[k, GRADIENT] = -penalty[L2] * coef - penalty[L1] * np.sign(coef)
+        for k in range(n_outputs):
+            margin[k] += x * column[k, COEF]
+            # L1 will probably keep a zero at zero, so only variance above the initial level counts.
+            is_l1_zero = column[k, COEF] == 0 and penalty[L1] > 0
+            discount = INITIAL_VARIANCE / (n_entries * weight) if is_l1_zero else 0.0
+            variance[k] += max(x * x / (column[k, CURVATURE] + penalty[L2]) - discount, 0.0)
+
+    solve_implicit_step(target.labels[i], weight, n_outputs, work, probabilities, spare)
+
+    # Move each coefficient to the minimum of its quadratic plus the penalty, and update the quadratic.
+    for entry in range(n_entries):
+        x = data[entry]
+        column = quadratics[indices[entry]]
+        penalty = penalties[indices[entry]]
+        max_curvature = state.max_curvature * column_scale(state, entry, x)
+        for k in range(n_outputs):
+            coef = column[k, COEF]
+            curvature = column[k, CURVATURE]
+            gradient = column[k, GRADIENT] + residual[k] * x
+            numerator = curvature * coef - gradient
+            coef_variance = 1 / (curvature + penalty[L2])
+            numerator = soft_threshold(numerator, penalty[L1])
+            new_coef = min(max(numerator * coef_variance, penalty[LOWER]), penalty[UPPER])
+            # The row says less about this coefficient, the less certain its other coefficients are.
+            other_variance = max(variance[k] - x * x * coef_variance, 0.0)
+            added_curvature = row_curvature[k] * x * x / (1 + row_curvature[k] * other_variance)
+            column[k, COEF] = new_coef
+            column[k, GRADIENT] = gradient + curvature * (new_coef - coef)
+            column[k, CURVATURE] = curvature + added_curvature if curvature < max_curvature else curvature
+
+
 @kernel
 def learn(
     X: Storage,
@@ -171,74 +256,21 @@ def learn(
 
     The arguments after `state` are scratch space. `indices` and `data` hold the entries of one centred row.
     """
-    quadratics = state.quadratics
-    penalties = state.penalty
-    n_dense = len(state.dense_columns)
-    margin = work[MARGIN]
-    variance = work[VARIANCE]
-    change = work[MARGIN_CHANGE]
-    residual = work[RESIDUAL]
-    row_curvature = work[ROW_CURVATURE]
+    n_centred = len(state.centred_columns)
+    n_outputs = work.shape[1]
+    scratch = indices, data, work, probabilities, spare
     for i in range(start, stop):
         weight = target.weights[i] if len(target.weights) else 1.0
         if weight == 0:
             continue
         weight_seen += weight
-        for entry in range(n_dense):
-            indices[entry] = state.dense_columns[entry]
+        for entry in range(n_centred):
+            indices[entry] = state.centred_columns[entry]
             data[entry] = -state.centres[entry]
-        n_entries = read_row(X, i, state.dense_position, indices, data, n_dense)
+        n_entries = read_row(X, i, state.centred_position, indices, data, n_centred)
 
-        # Sum the row's margins and their variances, and set up any column that is met for the first time.
-        for k in range(len(margin)):
-            margin[k] = target.offsets[k, i] if len(target.offsets) else 0.0
-            variance[k] = change[k] = 0.0
-        for entry in range(n_entries):
-            x = data[entry]
-            column = quadratics[indices[entry]]
-            penalty = penalties[indices[entry]]
-            if column[0, CURVATURE] == 0:
-                scale = column_scale(state, entry, x)
-                square = state.inherited_squares[indices[entry]]
-                if np.isnan(square):
-                    # A column first met after rows of weight t is in about 1/t of the inherited rows.
-                    square = scale * (1.0 if entry < n_dense else weight / weight_seen)
-                initial_variance = INITIAL_DENSE_VARIANCE if entry < n_dense else INITIAL_VARIANCE
-                floor = scale * state.mean_weight * n_entries / initial_variance - penalty[L2]
-                for k in range(len(margin)):
-                    inherited = min(square * state.inherited_curvature[k], scale * state.max_curvature)
-                    column[k, CURVATURE] = max(floor, inherited, MIN_CURVATURE)
-                    if state.inherited_curvature[k]:
-                        # At the earlier optimum, the loss's gradient cancelled the penalty's.
-                        coef = column[k, COEF]
-                        column[k, GRADIENT] = -penalty[L2] * coef - penalty[L1] * np.sign(coef)
-            for k in range(len(margin)):
-                margin[k] += x * column[k, COEF]
-                # L1 will probably keep a zero at zero, so only variance above the initial level counts.
-                is_l1_zero = column[k, COEF] == 0 and penalty[L1] > 0
-                discount = INITIAL_VARIANCE / (n_entries * weight) if is_l1_zero else 0.0
-                variance[k] += max(x * x / (column[k, CURVATURE] + penalty[L2]) - discount, 0.0)
-
-        solve_implicit_step(target.labels[i], weight, work, probabilities, spare)
-
-        # Move each coefficient to the minimum of its quadratic plus the penalty, and update the quadratic.
-        for entry in range(n_entries):
-            x = data[entry]
-            column = quadratics[indices[entry]]
-            penalty = penalties[indices[entry]]
-            max_curvature = state.max_curvature * column_scale(state, entry, x)
-            for k in range(len(margin)):
-                coef = column[k, COEF]
-                curvature = column[k, CURVATURE]
-                gradient = column[k, GRADIENT] + residual[k] * x
-                numerator = curvature * coef - gradient
-                coef_variance = 1 / (curvature + penalty[L2])
-                numerator = soft_threshold(numerator, penalty[L1])
-                new_coef = min(max(numerator * coef_variance, penalty[LOWER]), penalty[UPPER])
-                # The row says less about this coefficient, the less certain its other coefficients are.
-                other_variance = max(variance[k] - x * x * coef_variance, 0.0)
-                added_curvature = row_curvature[k] * x * x / (1 + row_curvature[k] * other_variance)
-                column[k, COEF] = new_coef
-                column[k, GRADIENT] = gradient + curvature * (new_coef - coef)
-                column[k, CURVATURE] = curvature + added_curvature if curvature < max_curvature else curvature
+        if n_outputs == 1:  # as a constant, it removes the loops over outputs
+            learn_row(target, i, weight, weight_seen, n_entries, 1, state, *scratch)
+        else:
+            learn_row(target, i, weight, weight_seen, n_entries, n_outputs, state, *scratch)
     return weight_seen

@@ -129,6 +129,12 @@ class CurvatureSums(NamedTuple):
     features: np.ndarray | None = None  # that the arrays are for; None stands for all
 
 
+def column_sums(matrix: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return a Hessian's intercept row and its diagonal, summed over outputs of `size` coefficients."""
+    blocks = matrix.reshape(-1, size, len(matrix) // size, size)
+    return np.einsum("kjk->j", blocks[..., -1]), np.einsum("kjkj->j", blocks)
+
+
 class Loss(Shape, ABC):
     """The weighted sum of the rows' log-losses, as a function of the coefficients."""
 
@@ -139,6 +145,7 @@ class Loss(Shape, ABC):
     meter: Meter
     # From the last Hessian that was formed in any way. A stream goes on from these.
     curvature_sums: CurvatureSums | None = None
+    known_moments: tuple[np.ndarray, np.ndarray] | None = None
 
     @property
     def order(self) -> Literal["C", "F"]:
@@ -186,31 +193,36 @@ class Loss(Shape, ABC):
         known_sums = sums[:-1] if sums is not None and self.has_intercept else None
         self.curvature_sums = CurvatureSums(total, known_sums, squares[:-1], self.centre)
 
-    def noting_matrix(self, matrix: np.ndarray) -> np.ndarray:
-        """Return a Hessian's matrix, after `note_diagonal`."""
+    def note_matrix(self, matrix: np.ndarray) -> None:
+        """Keep the sums that a Hessian's matrix holds, unless it is for only some columns or classes."""
         size = self.n_features + 1
-        if len(matrix) == size:
+        if len(matrix) != self.n_coefficients:
+            return
+        if self.n_outputs == 1:
             self.note_diagonal(matrix[-1].copy(), matrix.diagonal().copy())
-        elif len(matrix) == self.n_coefficients:  # and not restricted to some columns
-            blocks = matrix.reshape(-1, size, len(matrix) // size, size)
-            self.note_diagonal(np.einsum("kjk->j", blocks[..., -1]), np.einsum("kjkj->j", blocks))
-        return matrix
+        else:
+            self.note_diagonal(*column_sums(matrix, size))
 
-    def noting_moments(self, moments: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """Return a Hessian's `moments`, after `note_diagonal`."""
-        sums, squares = moments
-        if sums.shape[1] == self.n_features + 1:  # and not restricted to some columns
+    def note_moments(self, sums: np.ndarray, squares: np.ndarray) -> None:
+        """Keep a Hessian's `moments`, unless they are for only some columns or classes."""
+        if sums.shape == (self.n_outputs, self.n_features + 1):
             self.note_diagonal(sums.sum(axis=0), squares.sum(axis=0))
-        return moments
+
+    def note_columns_alone(self) -> None:
+        """Make a pass for the sums, as if every row had the same curvature."""
+        sums, squares = self.total(methodcaller("power_sums"))
+        self.note_diagonal(sums[0] / 4, squares[0] / 4)
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         """Return each feature's weighted mean and variance. A variance that is only round-off is zero."""
-        sums, squares = self.total(methodcaller("power_sums"))
-        mean = sums[0, :-1] / self.class_totals.sum()
-        mean_square = squares[0, :-1] / self.class_totals.sum()
-        variance = mean_square - mean**2
-        round_off = np.maximum(CANCELLATION * mean_square, self.round_off_spreads() ** 2)
-        return mean + self.centre, np.where(variance > round_off, variance, 0)
+        if self.known_moments is None:
+            sums, squares = self.total(methodcaller("power_sums"))
+            mean = sums[0, :-1] / self.class_totals.sum()
+            mean_square = squares[0, :-1] / self.class_totals.sum()
+            variance = mean_square - mean**2
+            round_off = np.maximum(CANCELLATION * mean_square, self.round_off_spreads() ** 2)
+            self.known_moments = mean + self.centre, np.where(variance > round_off, variance, 0)
+        return self.known_moments
 
     def round_off_spreads(self) -> np.ndarray:
         """Return the standard deviation that arithmetic could leave in each column, were it constant."""

@@ -294,7 +294,9 @@ class MemoryHessian(HessianOperator):
         sampling = Sampling(loss.scan[0], threshold, threshold > 0 and not lower_bound)
         loss.meter.entries += loss.n_entries * min(1, n_terms / max(1, loss.n_rows))
         matrix = gram_matrix(loss.design, self.state, loss.target.weights, sampling, n_terms * loss.term_cost)
-        return matrix if lower_bound else loss.noting_matrix(matrix)
+        if not lower_bound:
+            loss.note_matrix(matrix)
+        return matrix
 
     def product(self, direction: np.ndarray) -> np.ndarray:
         loss = self.loss
@@ -342,7 +344,9 @@ class MemoryHessian(HessianOperator):
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         self.loss.meter.entries += self.loss.n_entries
-        return self.loss.noting_moments(self.loss.design.moments(self.diagonal_weights))
+        moments = self.loss.design.moments(self.diagonal_weights)
+        self.loss.note_moments(*moments)
+        return moments
 
     def largest_move(self, step: np.ndarray) -> float:
         moves = self.loss.margins(step).T

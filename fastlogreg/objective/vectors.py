@@ -16,3 +16,10 @@ def add_multiple(total: np.ndarray, factor: float, other: np.ndarray) -> np.ndar
     order: Literal["C", "F"] = "F" if total.flags.f_contiguous else "C"
     blas.daxpy(other.ravel(order), total.ravel(order), a=factor)
     return total
+
+
+def scatter(values: np.ndarray, positions: np.ndarray, width: int) -> np.ndarray:
+    """Return an array whose last axis has this width, with `values` at `positions` and zeros elsewhere."""
+    wide = np.zeros((*values.shape[:-1], width))
+    wide[..., positions] = values
+    return wide

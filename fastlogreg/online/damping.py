@@ -8,8 +8,8 @@ import scipy.sparse as sp
 from fastlogreg.design.matrix import spread_rows
 from fastlogreg.objective.memory_loss import MemoryLoss
 
-# Each update is damped by the Hessian of this many average rows, so that a separable block cannot make the
-# coefficients diverge. The next block makes up for the shortened step.
+# Each update is damped by the Hessian of this many average rows, so that a separable batch cannot make the
+# coefficients diverge. The next batch makes up for the shortened step.
 DAMPING_ROWS = 0.5
 # A column is rare if its total curvature is below this many times its largest weighted square.
 RARE_COLUMN_RATIO = 4
@@ -60,7 +60,7 @@ def without_sentinels(mean_hessian: np.ndarray, bounds: np.ndarray) -> np.ndarra
 def damping(
     loss: MemoryLoss, weight: float, mean_hessian: np.ndarray, weight_seen: float, bounds: np.ndarray
 ) -> np.ndarray:
-    """Return the matrix that damps the update of a block with this loss and total weight."""
+    """Return the matrix that damps the update of a batch with this loss and total weight."""
     mean_weight = weight / loss.n_rows
     bounds = np.where(bounds > 0, bounds, 1)
     bounds[loss.constant_columns] = loss.centre[loss.constant_columns]  # so that round-off is not learned

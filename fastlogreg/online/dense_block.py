@@ -1,8 +1,8 @@
 """Recursive Newton: the update of the columns whose curvature is kept as a dense block.
 
 The problem is to minimise the penalised loss of all the rows of a stream while holding only its latest
-block. The loss of the earlier rows is replaced by a quadratic, with gradient g and Hessian H at the current
-coefficients w. With L the loss of the new block, P the penalty and D a small damping matrix, the update is
+batch. The loss of the earlier rows is replaced by a quadratic, with gradient g and Hessian H at the current
+coefficients w. With L the loss of the new batch, P the penalty and D a small damping matrix, the update is
 
     w' = argmin over v of  L(v) + gᵀ(v - w) + ½ (v - w)ᵀ (H + D) (v - w) + P(v)
     g' = g + H (w' - w) + ∇L(w')
@@ -11,46 +11,33 @@ coefficients w. With L the loss of the new block, P the penalty and D a small da
 The penalty never enters g or H, so it counts once, as it does in `fit`.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Self
 
 import numpy as np
 
 from fastlogreg.design.centring import shifted
 from fastlogreg.kernels.threads import serial_blas
-from fastlogreg.objective.interface import Loss
 from fastlogreg.objective.memory_loss import MemoryLoss
-from fastlogreg.objective.penalised_loss import Objective, Point, smooth_gradient
+from fastlogreg.objective.penalised_loss import Objective, Point
 from fastlogreg.objective.penalty import Penalty
-from fastlogreg.objective.vectors import inner
+from fastlogreg.objective.vectors import scatter
+from fastlogreg.online.batch_newton import BatchProblem, Prior, matvec
 from fastlogreg.online.damping import damping, usual_bounds, without_sentinels
 from fastlogreg.online.fit_moments import with_moments
 from fastlogreg.online.stream_batch import Batch, is_free_of_outliers
-from fastlogreg.solvers.certificates.bound import SELF_CONCORDANCE_RADIUS, is_within_radius
 from fastlogreg.solvers.driver import fit_sample
-from fastlogreg.solvers.methods.line_search import LineSearch
 from fastlogreg.solvers.plan import Request, sample_rows
-from fastlogreg.solvers.subproblem.cholesky import solve_factored, with_ridge
-from fastlogreg.solvers.subproblem.explicit import solve_explicitly
-from fastlogreg.solvers.subproblem.lbfgs_memory import MOST_PAIRS, LbfgsMemory
 
-# A block has enough rows to pay for factoring a Hessian.
-BLOCK_ROWS_PER_COEFFICIENT = 2
-# Hessians are subsampled. Their sampling errors average out over blocks, so later blocks need fewer terms.
+# An update has enough rows to pay for factoring a Hessian.
+UPDATE_ROWS_PER_COEFFICIENT = 2
+# Hessians are subsampled. Their sampling errors average out over batches, so later ones need fewer terms.
 FIRST_TERMS_PER_COEFFICIENT = 100
 TERMS_PER_COEFFICIENT = 10
 MIN_TERMS = 2000
-# Unscanned blocks are given the stream's average Hessian, until the rows since the last computed Hessian
+# Unscanned batches are given the stream's average Hessian, until the rows since the last computed Hessian
 # would make up this fraction of the stream.
 MAX_EXTRAPOLATED_FRACTION = 0.4
-# A block that has not converged after this many Newton steps is accepted as it stands.
-MAX_NEWTON_STEPS = 30
-# From this many coefficients, a Hessian costs enough passes to be worth reusing for L-BFGS steps.
-MIN_LBFGS_COEFFICIENTS = 300
-# An L-BFGS step may be this many times shorter than the Newton step.
-LBFGS_STEP_MARGIN = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +69,13 @@ class DenseBlock:
         hessian = np.zeros((coef.size, coef.size))
         return cls(coef, np.zeros(coef.shape), hessian, has_intercept, coef, inherited_weight)
 
+    @classmethod
+    def of_intercept(cls, quadratic: np.ndarray, weight_seen: float, has_intercept: bool) -> Self:
+        """Return a block without columns, from each output's intercept, gradient and curvature."""
+        coef, gradient, curvature = quadratic.T[:, :, None].copy()
+        block = cls(coef, gradient, np.diagflat(curvature), has_intercept, coef, 0.0, centre=np.empty(0))
+        return replace(block, weight_seen=weight_seen)
+
     def faded(self, factor: float) -> Self:
         """Return the state with the weight of every row so far multiplied by `factor`."""
         return replace(
@@ -104,10 +98,10 @@ class DenseBlock:
 
     @serial_blas()
     def learned(self, batch: Batch, penalty: Penalty) -> Self:
-        """Return the state after one block of rows.
+        """Return the state after one batch.
 
-        Scanning a block for outliers costs more than learning it. So if the last scanned block had none, a
-        dense block is first tried unscanned.
+        Scanning a batch for outliers costs more than learning it. So if the last scanned batch had none, an
+        array is first tried unscanned.
         """
         if self.assumed_column_bounds is not None and isinstance(batch.X, np.ndarray):
             loss = batch.unscanned_loss(self.has_intercept, self.centre, self.assumed_column_bounds)
@@ -117,7 +111,8 @@ class DenseBlock:
         if centre is None and len(batch.labels) == 1:
             centre = np.zeros(batch.X.shape[1])  # centred on itself, one row would move only the intercept
         loss = batch.loss(self.has_intercept, centre)
-        updated = self.try_update(batch, loss, penalty, unscanned=False)
+        block = self.centred(loss.centre, penalty) if self.centre is None else self
+        updated = block.try_update(batch, loss, penalty, unscanned=False)
         assert updated
         return replace(
             updated, assumed_column_bounds=loss.column_bounds if is_free_of_outliers(loss) else None
@@ -131,141 +126,88 @@ class DenseBlock:
         curvature = self.inherited_weight * np.asarray(self.mean_inherited_curvature)
         return with_moments(hessian, centre, self.inherited_moments, curvature)
 
-    def try_update(self, batch: Batch, loss: MemoryLoss, penalty: Penalty, unscanned: bool) -> Self | None:
-        """Return the state after a block with this loss, or None if the block is rejected.
+    def centred(self, centre: np.ndarray, penalty: Penalty) -> Self:
+        """Return the state before the first batch, for columns less this centre."""
+        coef = penalty.clip(penalty.balance(shifted(self.coef, centre)))
+        gradient = self.gradient
+        if self.inherited_weight:  # at the earlier optimum, the loss's gradient cancelled the penalty's
+            gradient = -penalty.l2 * coef - penalty.l1 * np.sign(coef)
+        return replace(self, coef=coef, initial_coef=coef, gradient=gradient, centre=centre)
 
-        A scanned block is always accepted. An unscanned one is rejected if its gradient breaks the
-        assumed column bounds or it needs more than one Newton step.
+    def prior(self, loss: MemoryLoss, weight: float, batch_hessian: np.ndarray, bounds: np.ndarray) -> Prior:
+        """Return the quadratic of all earlier rows, with the damping for a batch of this total weight."""
+        weight_seen = self.weight_seen + weight
+        mean_hessian = without_sentinels((self.hessian + batch_hessian) / weight_seen, bounds)
+        inherited = self.inherited_hessian(mean_hessian, loss.centre)
+        hessian = self.hessian + inherited + damping(loss, weight, mean_hessian, weight_seen, bounds)
+        # The inherited rows' quadratic lies around the coefficients that were fitted to them.
+        gradient = self.gradient + matvec(inherited, self.coef - self.initial_coef)
+        return Prior(self.coef, weight_seen, gradient, hessian)
+
+    def try_update(self, batch: Batch, loss: MemoryLoss, penalty: Penalty, unscanned: bool) -> Self | None:
+        """Return the state after a batch with this loss, or None if the batch is rejected.
+
+        A scanned batch is always accepted. An unscanned one is rejected if its gradient breaks the assumed
+        column bounds or it needs more than one Newton step.
         """
         weight = batch.weight
         weight_seen = self.weight_seen + weight
-        coef = self.coef
-        initial_coef = self.initial_coef
-        gradient = self.gradient
-        if self.centre is None:
-            coef = initial_coef = penalty.clip(penalty.balance(shifted(coef, loss.centre)))
-            if self.inherited_weight:  # at the earlier optimum, the loss's gradient cancelled the penalty's
-                gradient = -penalty.l2 * coef - penalty.l1 * np.sign(coef)
         per_coefficient = max(FIRST_TERMS_PER_COEFFICIENT * weight / weight_seen, TERMS_PER_COEFFICIENT)
-        n_terms = max(per_coefficient * coef.size, MIN_TERMS)
-        at_start = loss.evaluate(coef)
+        n_terms = max(per_coefficient * self.coef.size, MIN_TERMS)
+        at_start = loss.evaluate(self.coef)
         if unscanned and not (np.abs(at_start.gradient) <= weight * loss.column_bounds).all():
             return None  # NaN fails the comparison too
         weight_since_hessian = weight_seen - self.weight_at_last_hessian
         extrapolate = unscanned and weight_since_hessian < MAX_EXTRAPOLATED_FRACTION * weight_seen
         if extrapolate:
-            block_hessian = self.hessian * (weight / self.weight_seen)
+            batch_hessian = self.hessian * (weight / self.weight_seen)
         else:
-            block_hessian = at_start.hessian.matrix(n_terms)
+            batch_hessian = at_start.hessian.matrix(n_terms)
+        bounds = loss.column_bounds
+        if not (unscanned or self.has_loose_bounds):
+            bounds = usual_bounds(batch.X, loss, self.coef)
 
-        # The prior is the quadratic that stands for all earlier rows, with the damping. That of the inherited
-        # rows lies around the coefficients that were fitted to them.
-        bounds = (
-            loss.column_bounds if unscanned or self.has_loose_bounds else usual_bounds(batch.X, loss, coef)
-        )
-        mean_hessian = without_sentinels((self.hessian + block_hessian) / weight_seen, bounds)
-        inherited = self.inherited_hessian(mean_hessian, loss.centre)
-        prior_hessian = self.hessian + inherited + damping(loss, weight, mean_hessian, weight_seen, bounds)
-        prior_gradient = gradient + matvec(inherited, coef - initial_coef)
-
-        def evaluate(trial: np.ndarray) -> Point:
-            """Return the block's loss plus the prior and the penalty, at `trial`."""
-            block = at_start if trial is coef else loss.evaluate(trial)
-            gradient_change = matvec(prior_hessian, trial - coef)
-            prior_value = inner(trial - coef, prior_gradient + gradient_change / 2)
-            # `weight_seen` keeps the objective positive, and about as large as the loss that it stands for.
-            objective = block.value + prior_value + penalty.value(trial) + weight_seen
-            total_gradient = block.gradient + prior_gradient + gradient_change
-            return Point(trial, objective, block._replace(gradient=total_gradient))
-
-        point = evaluate(coef)
+        problem = BatchProblem(loss, self.prior(loss, weight, batch_hessian, bounds), penalty, n_terms)
+        start = problem.point(self.coef, at_start)
         is_cold_start = weight_seen == weight and not self.inherited_weight
-        if is_cold_start and (n_sampled := sample_rows(loss)):
-            guess = fit_sample(Objective(loss, penalty), n_sampled, Request())
-            if guess is not None:
-                point = min(point, evaluate(guess), key=lambda candidate: candidate.value)
-        use_lbfgs = penalty.is_smooth and coef.size >= MIN_LBFGS_COEFFICIENTS
-        unsolved: np.ndarray | float = 0.0  # a gradient that the next block must not take for its own
-        for steps_left in range(MAX_NEWTON_STEPS, -1, -1):
-            if point.coef is not coef:
-                block_hessian = point.loss.hessian.matrix(n_terms)
-            newton_hessian = with_ridge(block_hessian + prior_hessian, penalty)
-            newton_gradient = smooth_gradient(point, penalty)
-            step, decrease, _, factor = solve_explicitly(newton_hessian, newton_gradient, point.coef, penalty)
-            if is_final_step(loss, point, step, decrease, assume_no_outliers=unscanned):
-                break
-            if unscanned:
-                return None
-            if not steps_left or (next_point := LineSearch(evaluate, penalty, point, step).run()) is None:
-                step = np.zeros_like(step)
-                unsolved = penalty.min_norm_subgradient(point.coef, point.loss.gradient)
-                break
-            if use_lbfgs and factor:
-                solve = partial(solve_factored, factor[0])
-                next_point = continue_with_lbfgs(loss, evaluate, penalty, solve, point, next_point)
-            point = next_point
-
-        # The final step is not evaluated, so the block's gradient is carried along it by the Hessian.
-        block_gradient = point.loss.gradient - prior_gradient - matvec(prior_hessian, point.coef - coef)
-        new_coef = penalty.clip(point.coef + step)
-        gradient = gradient + matvec(self.hessian, new_coef - coef)
-        gradient = gradient + block_gradient + matvec(block_hessian, step) - unsolved
-        block_hessian += self.hessian
+        if is_cold_start and (guess := sample_start(problem)) and guess.value < start.value:
+            start = guess
+            batch_hessian = guess.loss.hessian.matrix(n_terms)
+        solution = problem.solve(start, batch_hessian, in_one_step=unscanned)
+        if solution is None:
+            return None
         return replace(
             self,
-            coef=new_coef,
-            initial_coef=initial_coef,
-            gradient=gradient,
-            hessian=block_hessian,
-            centre=loss.centre,
+            coef=solution.coef,
+            gradient=self.gradient + matvec(self.hessian, solution.coef - self.coef) + solution.gradient,
+            hessian=self.hessian + solution.hessian,
             weight_seen=weight_seen,
-            has_loose_bounds=False,
             weight_at_last_hessian=self.weight_at_last_hessian if extrapolate else weight_seen,
+            has_loose_bounds=False,
+        )
+
+    def widened(self, positions: np.ndarray, n_features: int) -> Self:
+        """Return the state with more columns, which were zero so far. Its own are at `positions`."""
+        kept = np.append(positions, n_features)
+        size = n_features + 1
+        flat = (size * np.arange(len(self.coef))[:, None] + kept).ravel()
+        hessian = np.zeros((len(self.coef) * size,) * 2)
+        hessian[np.ix_(flat, flat)] = self.hessian
+        moments = self.inherited_moments
+        return replace(
+            self,
+            coef=scatter(self.coef, kept, size),
+            gradient=scatter(self.gradient, kept, size),
+            initial_coef=scatter(self.initial_coef, kept, size),
+            hessian=hessian,
+            inherited_moments=None if moments is None else scatter(moments, positions, n_features),
+            centre=scatter(np.asarray(self.centre), positions, n_features),
+            assumed_column_bounds=None,
         )
 
 
-def continue_with_lbfgs(
-    loss: Loss,
-    evaluate: Callable[[np.ndarray], Point],
-    penalty: Penalty,
-    solve: Callable[[np.ndarray], np.ndarray],
-    previous: Point,
-    point: Point,
-) -> Point:
-    """Take L-BFGS steps from `point`, until the next Newton step is likely to be the final one.
-
-    `solve` applies the inverse of the Hessian at `previous`, which is the initial matrix of L-BFGS.
-    """
-    memory = LbfgsMemory()
-    for _ in range(MOST_PAIRS):
-        gradient = smooth_gradient(point, penalty)
-        coef_change = (point.coef - previous.coef).ravel()
-        gradient_change = (gradient - smooth_gradient(previous, penalty)).ravel()
-        if not memory.add(coef_change, gradient_change):
-            break
-        step = memory.step(gradient.ravel(), solve).reshape(gradient.shape)
-        decrease = -inner(step, gradient)
-        if is_final_step(loss, point, LBFGS_STEP_MARGIN * step, decrease, assume_no_outliers=False):
-            break
-        if (next_point := LineSearch(evaluate, penalty, point, step).run()) is None:
-            break
-        previous = point
-        point = next_point
-    return point
-
-
-def is_final_step(
-    loss: Loss, point: Point, step: np.ndarray, decrease: float, assume_no_outliers: bool
-) -> bool:
-    """Return whether the predicted decrease is within sampling noise, and the step needs no line search."""
-    if not decrease <= step.size * loss.mean_weight:
-        return False
-    # Only an outlier is extreme in all its columns at once, so the 2-norm can stand in for the 1-norm.
-    if assume_no_outliers and np.linalg.norm(step * loss.column_bounds) <= SELF_CONCORDANCE_RADIUS:
-        return True
-    return is_within_radius(loss, point.loss.hessian, step)
-
-
-def matvec(matrix: np.ndarray, coef: np.ndarray) -> np.ndarray:
-    """Multiply the flattened coefficients by `matrix`, and return the product in their shape."""
-    return (matrix @ coef.ravel()).reshape(coef.shape)
+def sample_start(problem: BatchProblem) -> Point | None:
+    """Return the point that fits a sample of a large first batch, or None if the batch is too small."""
+    n_sampled = sample_rows(problem.loss)
+    coef = fit_sample(Objective(problem.loss, problem.penalty), n_sampled, Request()) if n_sampled else None
+    return None if coef is None else problem.evaluate(coef)

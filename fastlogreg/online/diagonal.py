@@ -52,10 +52,10 @@ def kernel_state(
     return SGDState(
         quadratics=quadratics,
         penalty=np.array([penalty.l1, penalty.l2, penalty.lower, penalty.upper]).T.copy(),
-        dense_columns=centred,
+        centred_columns=centred,
         centres=np.concatenate([partition.centres, [-1.0]])[:n_centred],
         mean_squares=np.concatenate([partition.mean_squares, [1.0]])[:n_centred],
-        dense_position=positions,
+        centred_position=positions,
         inherited_curvature=inherited_curvature,
         inherited_squares=inherited_squares,
         max_curvature=partition.mean_weight / learning_rate if learning_rate else np.inf,
@@ -72,7 +72,7 @@ def learn_rows(matrix: DesignMatrix, target: Target, state: SGDState, weight_see
         longest_row = X.n_features
     else:
         longest_row = int((X.indptr[1:] - X.indptr[:-1]).max())
-    max_entries = longest_row + len(state.dense_columns) + 1
+    max_entries = longest_row + len(state.centred_columns) + 1
     indices = np.empty(max_entries, np.uint64)
     data = np.empty(max_entries)
     work = np.empty((implicit_sgd.WORK_ROWS, n_outputs))

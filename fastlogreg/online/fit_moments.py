@@ -9,10 +9,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fastlogreg.objective.interface import CurvatureSums
+from fastlogreg.objective.interface import CurvatureSums, column_sums
 
 # A mean is worth storing if its square is at least this fraction of the variance.
 LEAST_SQUARED_MEAN = 0.25
+# With fewer columns in use than this fraction, listing them takes less room than storing every column.
+LEAST_USED_FRACTION = 1 / 3
 # Moments of the stream's rows within these limits of the fit's are taken for the same, up to sampling noise.
 SAME_VARIANCE_RATIO = 3
 SAME_SQUARED_SHIFT = 0.25
@@ -38,9 +40,14 @@ class FitMoments(NamedTuple):
         spreads = np.minimum(spreads, np.finfo(np.float32).max).astype(np.float32)
         features = np.arange(len(spreads)) if curvature.features is None else curvature.features
         used = np.flatnonzero(spreads)
-        if len(spreads) == n_features and 3 * len(used) > n_features:
+        if len(spreads) == n_features and len(used) > LEAST_USED_FRACTION * n_features:
             return cls(None, spreads, features[has_mean], means[has_mean])
         return cls(features[used], spreads[used], features[has_mean], means[has_mean])
+
+    @classmethod
+    def unknown(cls, features: np.ndarray) -> Self:
+        """Return moments that say only which features were in use."""
+        return cls(features, np.full(len(features), np.nan, np.float32), features[:0], np.empty(0))
 
     def at(self, features: np.ndarray) -> np.ndarray:
         """Return a row of means, which are NaN unless they were stored, and a row of squared spreads."""
@@ -80,12 +87,12 @@ def with_moments(
     """
     n_outputs = len(curvature)
     blocks = hessian.reshape(n_outputs, len(centre) + 1, n_outputs, len(centre) + 1)
-    sums = np.einsum("kjk->j", blocks[..., -1])
+    sums, squares = column_sums(hessian, len(centre) + 1)
     has_intercept = sums[-1] > 0
     total = (sums[-1] if has_intercept else curvature.sum()) or 1.0
     shifts = sums[:-1] / total
-    variances = np.maximum(np.einsum("kjkj->j", blocks)[:-1] / total - shifts**2, 0)
-    fit_means, fit_variances = completed(moments, centre + shifts, variances, has_intercept)
+    variances = np.maximum(squares[:-1] / total - shifts**2, 0)
+    fit_means, fit_variances = with_missing_means(moments, centre + shifts, variances, has_intercept)
     larger = np.maximum(variances, fit_variances)
     differs = larger > SAME_VARIANCE_RATIO * np.minimum(variances, fit_variances)
     differs |= (fit_means - centre - shifts) ** 2 > SAME_SQUARED_SHIFT * larger
@@ -100,7 +107,7 @@ def with_moments(
     return hessian
 
 
-def completed(
+def with_missing_means(
     moments: np.ndarray, new_means: np.ndarray, new_variances: np.ndarray, has_intercept: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the fitted rows' means and variances. A mean that is not stored follows the new rows'."""
@@ -109,7 +116,8 @@ def completed(
         return np.zeros(len(means)), squares + np.nan_to_num(means) ** 2
     new_squares = new_variances + new_means**2
     ratios = np.divide(squares, new_squares, out=np.zeros(len(means)), where=new_squares > 0)
-    guesses = new_means * np.minimum(ratios, np.sqrt(ratios))  # a flag's mean goes as its mean square
+    # If a flag was rarer, its mean fell by the same ratio. If a number was larger, its mean grew by the root.
+    guesses = new_means * np.minimum(ratios, np.sqrt(ratios))
     is_stored = ~np.isnan(means)
     return np.where(is_stored, means, guesses), np.where(
         is_stored, squares, np.maximum(squares - guesses**2, 0)

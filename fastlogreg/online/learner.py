@@ -22,21 +22,25 @@ from fastlogreg.kernels.link import MARGINS, PROBABILITIES
 from fastlogreg.kernels.threads import serial_blas
 from fastlogreg.objective.penalty import Penalty
 from fastlogreg.online.column_table import ColumnTable
-from fastlogreg.online.dense_block import BLOCK_ROWS_PER_COEFFICIENT, DenseBlock
+from fastlogreg.online.dense_block import UPDATE_ROWS_PER_COEFFICIENT, DenseBlock
 from fastlogreg.online.diagonal import faded, kernel_state, learn_rows
 from fastlogreg.online.fit_moments import FitMoments
 from fastlogreg.online.partition import (
     BLOCK_COEFFICIENTS,
+    LAST_ROWS,
     MIN_SAMPLE_ROWS,
     NO_COLUMNS,
     Partition,
     choose_partition,
+    filled_columns,
     is_narrow,
 )
-from fastlogreg.online.stream_batch import BLOCK_ROWS, Batch
+from fastlogreg.online.stream_batch import MIN_UPDATE_ROWS, Batch
 
 # A stage may copy its rows, so it has about this many entries at most.
 STAGE_ENTRIES = 2**22
+# Once in this many rows, a learner without a block waits for enough of them to show filled columns.
+SEARCH_PERIOD = 512
 
 
 class Options(NamedTuple):
@@ -95,6 +99,19 @@ def inherited_moments(
     return np.tile(np.where(was_absent, 0, np.nan), (2, 1))
 
 
+def grown_block(block: DenseBlock, positions: np.ndarray, problem: LocalProblem) -> DenseBlock:
+    """Return the block with all the problem's block columns, which are taken out of the diagonal in place.
+
+    Its own columns are at `positions`. A new one brings its coefficient, but not its diagonal curvature,
+    which was mostly that of its mean.
+    """
+    columns = problem.partition.block
+    change = np.zeros((len(block.coef), len(columns) + 1))
+    change[:, :-1] = problem.quadratics[columns, :, COEF].T
+    problem.quadratics[np.append(columns, -1)] = 0
+    return block.widened(positions, len(columns)).moved_by(change, problem.penalty.columns(columns))
+
+
 @serial_blas()
 def learn_in_turn(
     block: DenseBlock, state: SGDState, rows: Batch, problem: LocalProblem, weight_seen: float
@@ -102,23 +119,23 @@ def learn_in_turn(
     """Return the block after these rows, and then update the diagonal's `state` in place."""
     local = problem.partition
     penalty = problem.penalty.columns(local.block)
-    diagonal_coef = state.quadratics[:-1, :, COEF].T  # zero in the block's columns
-    centred_coef = diagonal_coef[:, local.centred]
+    diagonal_coef = state.quadratics[:-1, :, COEF].T  # a view, which is zero in the block's columns
+    centred_before = diagonal_coef[:, local.centred]  # a copy
     in_block = rows.in_columns(local.block)
-    offsets = rows.predict(diagonal_coef, -centred_coef @ local.centres, MARGINS)
+    offsets = rows.predict(diagonal_coef, -centred_before @ local.centres, MARGINS)
     block = block.learned(in_block._replace(offsets=offsets), penalty)
     coef = block.coefficients()
     fitted = None
     if local.regression is not None and local.block_means is not None:
         # As coefficients of the block's columns and the intercept, this gives the regression's fitted values.
         fitted = np.vstack([local.regression, -local.block_means @ local.regression]).T
-        coef = coef + centred_coef @ fitted
+        coef = coef + centred_before @ fitted
         rows = rows.less(local.centred, in_block.X @ fitted[:, :-1].T + fitted[:, -1])
     rows = rows._replace(offsets=in_block.predict(coef[:, :-1], coef[:, -1], MARGINS))
     learn_rows(rows.matrix(), rows.target(), state, weight_seen)
     if fitted is None:
         return block
-    return block.moved_by((centred_coef - diagonal_coef[:, local.centred]) @ fitted, penalty)
+    return block.moved_by((centred_before - diagonal_coef[:, local.centred]) @ fitted, penalty)
 
 
 class Learner:
@@ -143,18 +160,20 @@ class Learner:
     def min_rows(self, options: Options) -> int:
         """Return how many rows the next update should have, to be worth its fixed cost."""
         block = self.core.block
-        size = block.coef.size if block else 0
+        if self.core.partition:
+            if not block:
+                n_rows = self.core.time / self.core.partition.mean_weight
+                return LAST_ROWS if n_rows % SEARCH_PERIOD < LAST_ROWS and not self.learning_rate else 1
+            return options.batch_size or max(MIN_UPDATE_ROWS, UPDATE_ROWS_PER_COEFFICIENT * block.coef.size)
+        # The block's size is not known yet. This guess is exact for a narrow model, and falls for wider ones.
         n_coefficients = self.n_outputs * (self.n_features + 1)
-        if not self.core.partition and not self.learning_rate:
-            size = min(n_coefficients, BLOCK_COEFFICIENTS**2 // n_coefficients)
-        n_rows = options.batch_size or max(BLOCK_ROWS, BLOCK_ROWS_PER_COEFFICIENT * size)
-        if not self.core.partition:
-            return max(n_rows, BLOCK_ROWS)
-        return n_rows if block else 1
+        size = 0 if self.learning_rate else min(n_coefficients, BLOCK_COEFFICIENTS**2 // n_coefficients)
+        return max(MIN_UPDATE_ROWS, options.batch_size or UPDATE_ROWS_PER_COEFFICIENT * size)
 
     def update(self, batch: Batch, options: Options) -> Update:
         """Return the state after a batch that has some weight. Raise ValueError for a bad value in X."""
-        core = self.core._replace(time=self.core.time + batch.weight)
+        core = self.core._replace(time=self.core.time + batch.weight)  # `self.core` keeps the time before
+        mean_weight = batch.weight / len(batch.labels)
         if options.half_life < np.inf:
             if core.block:
                 core = core._replace(block=core.block.faded(options.remaining(batch.weight)))
@@ -168,7 +187,8 @@ class Learner:
             return self.update_wide(core, batch, options)
         # This is the first update of a model that is all block.
         columns = np.arange(self.n_features)
-        core, local = self.local_problem(core, Partition(columns), columns, batch, options)
+        partition = Partition(columns, mean_weight=mean_weight)
+        core, local = self.local_problem(core, partition, columns, batch, options)
         assert core.block
         core = core._replace(block=core.block.learned(batch, local.penalty))
         return Update(core, np.append(columns, self.n_features), local.quadratics)
@@ -179,13 +199,17 @@ class Learner:
         partition = core.partition or choose_partition(
             batch, self.has_intercept, has_block=not self.learning_rate, is_smooth=options.is_smooth
         )
+        if not self.learning_rate:
+            partition = partition.including(filled_columns(batch, matrix), self.n_outputs)
         kept = np.concatenate([partition.block, partition.centred])
         if isinstance(matrix, SparseMatrix) and matrix.n_entries + len(kept) < self.n_features:
             columns, matrix = matrix.narrowed(kept)
         else:
             columns = np.arange(self.n_features)
-        if isinstance(matrix, SparseMatrix) and (core.block or not core.partition):
-            batch = batch._replace(X=matrix.to_scipy())  # only the block and a first update read `batch.X`
+        if isinstance(matrix, SparseMatrix) and (
+            len(partition.block) or (core.inherited_weight and not core.partition)
+        ):
+            batch = batch._replace(X=matrix.to_scipy())  # only the block and `first_core` read `batch.X`
         core, local = self.local_problem(core, partition, columns, batch, options)
         block = core.block
         state = kernel_state(
@@ -220,6 +244,11 @@ class Learner:
         )
         if not core.partition:
             core = self.first_core(core._replace(partition=partition), local, batch, options)
+        elif partition is not core.partition:
+            positions = partition.block.searchsorted(core.partition.block)
+            weight = min(self.core.time, options.half_life / np.log(2))
+            block = core.block or DenseBlock.of_intercept(quadratics[-1], weight, self.has_intercept)
+            core = core._replace(partition=partition, block=grown_block(block, positions, local))
         return core, local
 
     def stages(self, batch: Batch) -> Iterator[Batch]:
@@ -229,14 +258,14 @@ class Learner:
         most_rows = STAGE_ENTRIES * n_rows // max(1, batch.X.size)
         start = 0
         while start < n_rows:
-            size = max(min(n_before + start, most_rows), BLOCK_ROWS_PER_COEFFICIENT * BLOCK_COEFFICIENTS)
+            size = max(min(n_before + start, most_rows), UPDATE_ROWS_PER_COEFFICIENT * BLOCK_COEFFICIENTS)
             stop = start + size if 2 * size <= n_rows - start else n_rows
             if (rows := batch.rows(start, stop)).weight:
                 yield rows
             start = stop
 
     def first_core(self, core: Core, problem: LocalProblem, batch: Batch, options: Options) -> Core:
-        """Move the block's initial coefficients out of the quadratics, and centre the intercept there."""
+        """Return the core with its block, whose coefficients are taken out of the problem in place."""
         local, penalty, quadratics, moments = problem
         coef = quadratics[:, :, COEF].T
         coef[:] = penalty.clip(coef)
@@ -246,8 +275,8 @@ class Learner:
             curvature = np.average(probabilities * (1 - probabilities), axis=1, weights=batch.weights)
             if len(batch.labels) < MIN_SAMPLE_ROWS:  # so few rows may all be saturated, and show no means
                 curvature = np.maximum(curvature, 1 / 4 / self.n_outputs)
-                moments = np.array([np.nan_to_num(moments[0]), moments[1]])
-        coef[:, -1] += coef[:, local.centred] @ local.centres
+                moments = np.array([np.nan_to_num(moments[0]), moments[1]])  # so unknown means count as zero
+        coef[:, -1] += coef[:, local.centred] @ local.centres  # from now on those columns are centred
         core = core._replace(inherited_curvature=curvature * core.inherited_weight)
         if not len(local.block):
             return core
@@ -283,18 +312,23 @@ class Learner:
         """Return the coefficients of the rising `features`, and last the intercept, after `update`."""
         core = update.core
         partition = core.partition or Partition(NO_COLUMNS)
-        columns = np.union1d(features, np.concatenate([partition.block, partition.centred]))
+        columns = np.sort(np.concatenate([features, partition.block, partition.centred]))
+        columns = columns[np.diff(columns, prepend=-1) > 0]  # several times quicker than `np.unique`
         coef = self.quadratics_of(columns, update, options, core.time)[:, :, COEF].T.copy("F")
         coef[:, -1] -= coef[:, columns.searchsorted(partition.centred)] @ partition.centres
         if core.block:
             coef[:, np.append(columns.searchsorted(partition.block), -1)] += core.block.coefficients()
-        return options.penalty_of(columns).balance(coef)[:, np.append(columns.searchsorted(features), -1)]
+        penalty = options.penalty_of(columns)
+        coef = penalty.balance(coef if options.is_smooth else penalty.clip(coef))
+        return coef[:, np.append(columns.searchsorted(features), -1)]
 
     def used_features(self, update: Update) -> np.ndarray:
         """Return the features that may have a coefficient after `update`, in rising order."""
-        block = update.core.partition.block if update.core.partition else NO_COLUMNS
-        columns = np.unique(np.concatenate([self.table.used_columns(), update.columns, block]))
-        return columns[columns < self.n_features]
+        is_used = self.table.slots > 0
+        is_used[update.columns] = True
+        if update.core.partition:
+            is_used[update.core.partition.block] = True
+        return np.flatnonzero(is_used[:-1])
 
     def widened(self, positions: np.ndarray, n_features: int) -> Self:
         """Return a learner with more columns, among which this one's are at the rising `positions`."""
@@ -303,7 +337,12 @@ class Learner:
         learner.table.restore(np.append(positions, n_features)[columns], *self.table.gather(columns))
         core = self.core
         if core.partition:
-            core = core._replace(partition=core.partition.moved(positions))
+            partition = core.partition.moved(positions)
+            has_room = self.n_outputs * (n_features + 1) <= BLOCK_COEFFICIENTS
+            if core.block and len(partition.block) == self.n_features and has_room:
+                partition = partition._replace(block=np.arange(n_features))
+                core = core._replace(block=core.block.widened(positions, n_features))
+            core = core._replace(partition=partition)
         if core.fit_moments:
             core = core._replace(fit_moments=core.fit_moments.moved(positions))
         learner.core = core

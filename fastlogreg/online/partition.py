@@ -7,6 +7,9 @@ the numeric columns that most rows have, which are those that are correlated and
 The curvature between the block and the diagonal is dropped. That is harmless only if their columns are
 uncorrelated. So when the block is full, the diagonal learns each frequent column less its regression on the
 block's columns: r = x − (x_block − means)·A. A change Δ of its coefficient then changes the block's by −A·Δ.
+
+The first rows decide all this. A numeric column that fills up only later then joins the block, because the
+diagonal would not centre it.
 """
 
 from typing import Any, NamedTuple, Self
@@ -14,6 +17,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy.linalg import qr, solve_triangular
 
+from fastlogreg.design.matrix import DesignMatrix
+from fastlogreg.design.sparse import SparseMatrix, checked_storage
 from fastlogreg.online.stream_batch import Batch
 
 # The most coefficients in the block, whose Hessian takes a few milliseconds to factor at this size.
@@ -28,6 +33,11 @@ MOST_CANDIDATES = 2048
 ROWS_PER_REGRESSOR = 4
 # It leaves out a column of which the others leave less than this fraction.
 LEAST_PIVOT = 1e-6
+# A column has filled up if it is neither 0 nor 1 in nearly all of a batch's last rows.
+LAST_ROWS = 32
+LEAST_FILLED_ROWS = 29
+# Such columns may make the block this large.
+MOST_BLOCK_COEFFICIENTS = 2 * BLOCK_COEFFICIENTS
 NO_COLUMNS = np.empty(0, np.intp)
 
 
@@ -47,6 +57,40 @@ class Partition(NamedTuple):
         """Return the same partition after each column has moved to its entry of the rising `positions`."""
         return self._replace(block=positions[self.block], centred=positions[self.centred])
 
+    def including(self, filled: np.ndarray, n_outputs: int) -> Self:
+        """Return the partition whose block has these columns too, unless they are centred or it is full."""
+        room = MOST_BLOCK_COEFFICIENTS // n_outputs - 1 - len(self.block)
+        if not len(filled) or room <= 0:
+            return self
+        new = np.setdiff1d(filled, np.concatenate([self.block, self.centred]), assume_unique=True)[:room]
+        if not len(new):
+            return self
+        places = self.block.searchsorted(new)
+        grown = self._replace(block=np.insert(self.block, places, new))
+        if self.regression is None or self.block_means is None:
+            return grown
+        return grown._replace(
+            regression=np.insert(self.regression, places, 0, axis=0),
+            block_means=np.insert(self.block_means, places, 0),
+        )
+
+
+def filled_columns(batch: Batch, matrix: DesignMatrix) -> np.ndarray:
+    """Return the columns that are neither 0 nor 1 in nearly all the last rows of a batch with this matrix."""
+    if len(batch.labels) < LAST_ROWS:
+        return NO_COLUMNS
+    if not isinstance(matrix, SparseMatrix):
+        rows = batch.X[-LAST_ROWS:]
+        return np.flatnonzero(((rows != 0) & (rows != 1)).sum(axis=0) >= LEAST_FILLED_ROWS)
+    X = matrix.storage
+    if X.data is None:  # all the entries are 1
+        return NO_COLUMNS
+    entries = slice(X.indptr[X.n_rows - LAST_ROWS], X.indptr[X.n_rows])
+    values = X.data[entries]
+    columns = np.sort(X.indices[entries][(values != 0) & (values != 1)])
+    later = columns[LEAST_FILLED_ROWS - 1 :]  # a column is repeated often enough if it is still there
+    return np.unique(later[later == columns[: len(later)]]).astype(np.intp)
+
 
 def is_narrow(batch: Batch) -> bool:
     """Return whether all the coefficients fit in the block."""
@@ -62,12 +106,14 @@ def choose_partition(batch: Batch, has_intercept: bool, has_block: bool, is_smoo
     n_coefficients = batch.n_outputs * (n_features + 1)
     affordable_rows = MAX_SAMPLE_ENTRIES * n_rows // max(1, batch.X.size)
     sample, weights = batch.sample_rows(min(max(affordable_rows, MIN_SAMPLE_ROWS), MAX_SAMPLE_ROWS))
-    columns, positions, counts = np.unique(sample.indices, return_inverse=True, return_counts=True)
-    frequencies = counts / len(weights)
-    renumbered = type(sample)((sample.data, positions, sample.indptr), (len(weights), len(columns)))
+    columns, narrowed = SparseMatrix(checked_storage(sample), 1).narrowed(NO_COLUMNS)
+    renumbered = narrowed.to_scipy()
+    positions = renumbered.indices
+    frequencies = np.bincount(positions) / len(weights)
     heavy = NO_COLUMNS
     if has_block:
-        heavy = heavy_columns(frequencies, np.bincount(positions, sample.data != 1) == 0, n_coefficients)
+        is_flag = np.bincount(positions, weights=sample.data != 1) == 0  # all its entries are 1
+        heavy = heavy_columns(frequencies, is_flag, n_coefficients)
     pivots = heavy[spanning_columns(renumbered[:, heavy], BLOCK_COEFFICIENTS // batch.n_outputs - 1)]
     block = np.sort(pivots)
     centred = np.setdiff1d(np.flatnonzero(frequencies > 0.5), block)
@@ -82,8 +128,8 @@ def choose_partition(batch: Batch, has_intercept: bool, has_block: bool, is_smoo
         block_means = means[np.argsort(pivots)]
     sparse_entries = sample.data[~np.isin(positions, np.concatenate([block, centred]))]
     return Partition(
-        columns[block].astype(np.intp),
-        columns[centred].astype(np.intp),
+        columns[block],
+        columns[centred],
         *centres_and_mean_squares(values, has_intercept),
         median_sparse_square=float(np.median(sparse_entries**2)) if len(sparse_entries) else 0.0,
         mean_weight=float(weights.mean()),
@@ -107,6 +153,7 @@ def regress(values: np.ndarray, predictors: np.ndarray) -> np.ndarray:
 def heavy_columns(frequencies: np.ndarray, is_flag: np.ndarray, n_coefficients: int) -> np.ndarray:
     """Return the positions of the block's candidates. A 0/1 flag counts as half as heavy as a number."""
     heaviness = np.where(is_flag, frequencies / 2, frequencies)
+    # This rises from 0 towards ½. The square makes it leave 0 gently, so the block shrinks slowly at first.
     least_heaviness = (1 - BLOCK_COEFFICIENTS / n_coefficients) ** 2 / 2
     heaviest = np.argsort(-heaviness, kind="stable")[:MOST_CANDIDATES]
     return heaviest[heaviness[heaviest] > least_heaviness]

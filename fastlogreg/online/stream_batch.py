@@ -16,7 +16,7 @@ from fastlogreg.objective.memory_loss import OUTLYING, SAMPLED_FROM, MemoryLoss
 from fastlogreg.objective.target import make_target
 
 # A learner waits for this many rows before its first update, to estimate the columns' centres and scales.
-BLOCK_ROWS = 256
+MIN_UPDATE_ROWS = 256
 # Up to this many entries, NumPy checks an array sooner than a pass could be set up.
 FEW_ENTRIES = 2**15
 

@@ -221,6 +221,7 @@ class PartitionedLoss(Loss):
         view.centre = self.centre[subset]
         view.pass_cost = view.kept.pass_cost * self.n_rows / view.kept.design.n_rows
         view.term_cost = view.kept.term_cost
+        view.known_moments = view.curvature_sums = None
         view.known_bounds = None if self.known_bounds is None else self.known_bounds[np.append(subset, -1)]
         vars(view).pop("constant_columns", None)
         return view
@@ -243,7 +244,8 @@ class PartitionedHessian(HessianOperator):
     def matrix(self, n_terms: float = np.inf, lower_bound: bool = False) -> np.ndarray:
         """It is always exact, since a sample would save no reading."""
         matrix = self.total("matrix") if self.known_matrix is None else self.known_matrix.copy()
-        return self.loss.noting_matrix(matrix)
+        self.loss.note_matrix(matrix)
+        return matrix
 
     def product(self, direction: np.ndarray) -> np.ndarray:
         return self.total("product", direction)
@@ -252,7 +254,9 @@ class PartitionedHessian(HessianOperator):
         return self.total("project", directions)
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
-        return self.loss.noting_moments(self.total("moments"))
+        moments = self.total("moments")
+        self.loss.note_moments(*moments)
+        return moments
 
     def largest_move(self, step: np.ndarray) -> float:
         return self.total("largest_move", step, add=max)

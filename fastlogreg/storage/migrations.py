@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastlogreg.kernels.implicit_sgd import COEF
+
 
 class Moved(NamedTuple):
     """Where a class is now."""
@@ -53,9 +55,9 @@ MOVED: dict[str, dict[str, Moved]] = {
     "inputs.problem": {"Reading": Moved("problem", "Reading")},
     "estimators.stream": {
         "Columns": Moved("storage.migrations", "Record"),
-        "Stream": Moved("storage.migrations", "StreamOfFormat1"),
+        "Stream": Moved("storage.migrations", "StreamFrom020"),
     },
-    "kernels.online": {"Summary": Moved("storage.migrations", "DiagonalOfFormat1")},
+    "kernels.online": {"Summary": Moved("storage.migrations", "DiagonalFrom020")},
     "solvers.epochs": {"Schedule": Moved("solvers.methods.svrg", "Schedule")},
     "solvers.online": {
         name: Moved("storage.migrations", "Record") for name in ("BlockLearner", "RowLearner")
@@ -69,7 +71,7 @@ class Record:
     """Takes the attributes of a class that no longer exists."""
 
 
-class DiagonalOfFormat1(NamedTuple):
+class DiagonalFrom020(NamedTuple):
     """Takes the fields of the wide learner's state in version 0.2.0."""
 
     quadratics: np.ndarray
@@ -84,7 +86,7 @@ class DiagonalOfFormat1(NamedTuple):
     median_sparse_square: float
 
 
-class StreamOfFormat1:
+class StreamFrom020:
     """Turns itself into today's stream. Version 0.2.0 had either a dense block or a diagonal."""
 
     def __setstate__(self, old: dict[str, Any]) -> None:
@@ -137,7 +139,7 @@ def learner_state(old: dict[str, Any], n_features: int) -> dict[str, Any]:
     else:  # all its rows are still waiting
         coef = old["start"] if "start" in old else old["coef"]
         quadratics = np.zeros((*coef.T.shape, 3))
-        quadratics[:, :, 0] = coef.T
+        quadratics[:, :, COEF] = coef.T
     return state | {"columns": np.arange(len(quadratics)), "quadratics": quadratics, "times": old["seen"]}
 
 
