@@ -32,7 +32,7 @@ def never(*arguments: Any) -> bool:
 
 # For each component: the module or class that holds its switch, the switch's name, and its value when off.
 COMPONENTS: dict[str, tuple[Any, str, Any]] = {
-    "compiled-steps": (plan, "suits_compiled_steps", never),
+    "plain-newton": (plan, "suits_plain_newton", never),
     "sample-start": (plan, "sample_rows", never),
     "sampled-hessian": (plan, "suits_sampled_hessian", never),
     "hessian-reuse": (plan, "suits_hessian_reuse", never),

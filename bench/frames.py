@@ -1,6 +1,7 @@
 """Races on a data frame with categorical columns: the fit, and scoring one row."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -106,6 +107,10 @@ def score_row(setup: Callable[[Table], Call], table: Table) -> Call:
     return partial(setup(table)().predict_proba, table[0].iloc[:1])
 
 
+def score_dict(table: Table) -> Call:
+    return partial(ours(table)().predict_proba, table[0].iloc[:1].to_dict("records")[0])
+
+
 def first_row(table: Table, probabilities: np.ndarray) -> np.ndarray:
     return probabilities[0].max()
 
@@ -121,6 +126,14 @@ def one_row(make: Callable[[float, int], Table], scale: float, seed: int) -> Con
     sides = Entrant(OURS, "", partial(score_row, ours)), [peer]
     # Two separate fits within 1e-6 of the optimum agree on a probability to about its square root.
     return Contest(f"one row of a {describe(table[0])}", table, *sides, first_row, accuracy=1e-2, required=10)
+
+
+def dict_row(make: Callable[[float, int], Table], scale: float, seed: int) -> Contest:
+    """The peer takes no dict, and is given the row as a frame that is already built."""
+    contest = one_row(make, scale, seed)
+    return replace(
+        contest, description=f"as a dict, {contest.description}", ours=Entrant(OURS, "", score_dict)
+    )
 
 
 def frame_races(name: str, make: Callable[[float, int], Table]) -> dict[str, Callable[[float, int], Contest]]:

@@ -75,6 +75,13 @@ def predict(rows: int, required: float, scale: float, seed: int) -> Contest:
     return Contest(description, X, **both(predict_proba), score=as_is, required=required)
 
 
+def predict_csr_row(scale: float, seed: int) -> Contest:
+    X = sp.csr_array(gaussian(1, scale, seed).X[:1])
+    return Contest(
+        "predict_proba, one CSR row of 50 entries", X, **both(predict_proba), score=as_is, required=15
+    )
+
+
 def one_pass(make: Callable[[], Any], w: Workload) -> Call:
     def call() -> tuple[Any, Any]:
         model = make()
@@ -321,13 +328,39 @@ our_process = partial(new_process, "fastlogreg", "LogisticRegression", "")
 
 
 def first_fit(scale: float, seed: int) -> Contest:
-    w = gaussian(20_000, scale, seed)
+    w = gaussian(20_000, max(scale, 0.2), seed)  # smaller data would compile nothing
     arguments = f"alpha={fits.mean_penalty(w)}, l1_ratio=0.0"
     peer = Entrant("skglm", "", partial(new_process, "skglm", "SparseLogisticRegression", arguments, True))
     ours = Entrant(OURS, "", partial(our_process, True))
     return like_a_fit(
         w, "first fit ever, with compilation", ours=ours, peers=[peer], ceiling=8, warm_up=False
     )
+
+
+TOY_SCRIPT = """
+import json, warnings
+from sklearn import datasets
+from {module} import LogisticRegression
+warnings.simplefilter("ignore")
+loaders = datasets.load_iris, datasets.load_breast_cancer, datasets.load_digits
+tables = (load(return_X_y=True) for load in loaders)
+print(json.dumps([LogisticRegression().fit(X, y).score(X, y) for X, y in tables]))
+"""
+
+
+def toy_script(library: str, data: Any) -> Call:
+    def call() -> Any:
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, "-c", TOY_SCRIPT.format(module=MODULES[library])]
+            return json.loads(subprocess.check_output(command, env=os.environ | {"NUMBA_CACHE_DIR": folder}))
+
+    return call
+
+
+def first_script(scale: float, seed: int) -> Contest:
+    """The accuracies agree only roughly, since scikit-learn's default fit stops early on these raw tables."""
+    description = "new process, empty JIT cache: fit and score three toy data sets"
+    return Contest(description, None, **both(toy_script), score=as_is, accuracy=0.05, required=0.8)
 
 
 def warm_start_up(scale: float, seed: int) -> Contest:
@@ -341,6 +374,7 @@ JOBS: dict[str, Callable[[float, int], Contest]] = {
     "memory": memory,
     "threads": threads,
     "predict_one": partial(predict, 1, 15),
+    "predict_csr_row": predict_csr_row,
     "predict_many": partial(predict, 2_000_000, 2),
     "partial_fit": stream,
     "hashed_stream": hashed_stream,
@@ -353,6 +387,7 @@ JOBS: dict[str, Callable[[float, int], Contest]] = {
     "log_loss": partial(metric, "log_loss", 10),
     "roc_auc": partial(metric, "roc_auc", 3),
     "first_fit": first_fit,
+    "first_script": first_script,
     "start_up": warm_start_up,
     "dask": dask,
 }

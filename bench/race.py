@@ -52,6 +52,7 @@ def select(options: argparse.Namespace) -> dict[str, Callable[[float, int], Cont
     """The chosen races, by the name that their results get."""
     if options.data is None:
         workloads, others = WORKLOADS, frames.frame_races("frame", frames.generated) | JOBS
+        others["dict_row"] = partial(frames.dict_row, frames.generated)
     elif options.data.suffix == ".parquet":
         if options.target is None:
             raise ValueError("a .parquet file needs --target, the name of its column of labels")

@@ -13,7 +13,8 @@ from unittest.mock import patch
 from bench.arguments import matching, positive
 from bench.workloads import WORKLOADS, Workload
 from fastlogreg import LogisticRegression
-from fastlogreg.kernels.threads import Process, parallel, thread_count
+from fastlogreg.kernels.launch import Process, parallel
+from fastlogreg.kernels.threads import thread_count
 
 CORES = (16, 64)
 REPEATS = 3

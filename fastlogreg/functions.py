@@ -1,28 +1,51 @@
 """The sigmoid, the log-loss and its gradient, for use outside a model."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import update_wrapper
 from typing import Any
 
 import numpy as np
-from numba import types
-from numba.extending import overload
 
+from fastlogreg import kernels
 from fastlogreg.design.formats import matrix_of
+from fastlogreg.design.numpy_matrix import is_small
 from fastlogreg.inputs.arrays import as_numbers, check_matrix, check_weights, per_row
 from fastlogreg.inputs.labels import as_labels
-from fastlogreg.kernels.elementwise import map_sigmoid
-from fastlogreg.kernels.special import log_sigmoid_of, sigmoid_of
+from fastlogreg.kernels.blas import serial_blas
 from fastlogreg.kernels.threads import block_count
 from fastlogreg.messages import RowError
 from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.objective.target import make_target
 
 
+class Elementwise:
+    """Wraps a function of this module so that users' `@njit` code can call it. It needs no Numba yet."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        update_wrapper(self, function)
+        self.function = function
+
+    def __call__(self, z: Any) -> Any:
+        return self.function(z)
+
+    def __reduce__(self) -> str:
+        return self.function.__name__
+
+    def __getattr__(self, name: str) -> Any:
+        """Numba asks an object that it does not know for its type. The compiled version answers."""
+        if not name.startswith("_numba"):
+            raise AttributeError(name)
+        return getattr(kernels.elementwise.jitted_version(self is log_sigmoid), name)
+
+
+@Elementwise
 def sigmoid(z: Any) -> Any:
     """1 / (1 + exp(-z)) to a few ulp, for a number or an array. Also callable from `@njit` code."""
     return elementwise(z, False)
 
 
+@Elementwise
 def log_sigmoid(z: Any) -> Any:
     """log(sigmoid(z)), finite for any finite z. Also callable from `@njit` code."""
     return elementwise(z, True)
@@ -30,25 +53,14 @@ def log_sigmoid(z: Any) -> Any:
 
 def elementwise(z: Any, logarithm: bool, n_jobs: int | None = None) -> Any:
     values = np.array(as_numbers(z, "z"), np.float64, order="K")
-    map_sigmoid(block_count(values.size, n_jobs), values.ravel("K"), logarithm)
-    return values[()]
-
-
-def allow_in_jitted_code(function: Callable[[Any], Any], of_number: Any) -> None:
-    def for_number(z: Any) -> Any:
-        return of_number(np.float64(z))
-
-    def for_array(z: Any) -> Any:
-        out = np.empty(z.shape)
-        for index, value in enumerate(z.flat):
-            out.flat[index] = of_number(np.float64(value))
-        return out
-
-    overload(function, strict=False)(lambda z: for_array if isinstance(z, types.Array) else for_number)
-
-
-allow_in_jitted_code(sigmoid, sigmoid_of)
-allow_in_jitted_code(log_sigmoid, log_sigmoid_of)
+    if not is_small(values.size, 1):
+        kernels.elementwise.map_sigmoid(block_count(values.size, n_jobs), values.ravel("K"), logarithm)
+        return values
+    with np.errstate(under="ignore"):
+        tails = np.exp(-np.abs(values))
+        if logarithm:
+            return np.minimum(values, 0) - np.log1p(tails)
+        return np.where(values >= 0, 1, tails) / (1 + tails)
 
 
 def loss_and_gradient(
@@ -95,8 +107,9 @@ def loss_and_gradient(
             f"y must be from 0 to {n_classes - 1}, but row ", wrong.argmax(), f" has {labels[wrong][0]:g}."
         )
     target = make_target(labels, check_weights(sample_weight, X.shape[0]), None, n_classes)
-    loss = MemoryLoss(matrix_of(X, n_jobs, has_intercept=True), target, n_classes)
-    at = loss.evaluate(np.column_stack([coef, intercepts]))
+    loss = MemoryLoss(matrix_of(X, n_classes, n_jobs, has_intercept=True), target, n_classes)
+    with nullcontext() if loss.is_compiled else serial_blas():
+        at = loss.evaluate(np.column_stack([coef, intercepts]))
     if not np.isfinite(at.value):
         loss.design.refuse_bad_values()
         raise ValueError("The margins are not finite: check coef and intercept.")

@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import scipy.sparse as sp
 
 from fastlogreg import metrics
+from fastlogreg.deferred import sp
 from fastlogreg.frames.columns import names_of
 from fastlogreg.frames.tables import Kind, read
 from fastlogreg.inputs.containers import is_frame
@@ -32,7 +32,7 @@ _ANNOTATED_CLASSES = 15
 _NAMED_CLASSES = 50
 _PATH_LINES = 500
 _POINTS = 5000
-_GRID_STEPS = 300
+_GRID_STEPS = 256  # the most for which the grid is small data, and compiles nothing
 # matplotlib's default cycle has this many colours.
 _COLOURS = 10
 

@@ -11,6 +11,7 @@ from fastlogreg.inputs.batch import CheckedBatch
 from fastlogreg.inputs.classes import (
     check_class_sizes,
     check_class_totals,
+    class_sizes,
     refuse_one_class,
     warn_of_misspellings,
 )
@@ -80,7 +81,7 @@ def make_problem(batch: CheckedBatch, reading: Reading) -> Problem:
     X = batch.X
     outcomes = batch.outcomes
     classes = outcomes.classes
-    sizes = np.bincount(outcomes.labels) if len(classes) > 2 else None
+    sizes = class_sizes(outcomes)
     check_outcomes(classes, sizes, batch.evidence)
     encoder = None
     if reading.encodes(X):
@@ -96,6 +97,6 @@ def make_problem(batch: CheckedBatch, reading: Reading) -> Problem:
     _, labels, weights = weighted_outcomes(outcomes, reading.class_weight)
     offsets = check_offsets(batch.offsets, X.shape[0], 1 if len(classes) == 2 else len(classes))
     target = make_target(labels, weights, offsets, len(classes))
-    loss = MemoryLoss.of(X, target, len(classes), reading.fit_intercept, reading.n_jobs)
-    check_class_totals(classes, loss.class_totals)
+    loss = MemoryLoss.of(X, target, len(classes), reading.fit_intercept, reading.n_jobs, by_size=True)
+    check_class_totals(classes, loss.class_totals, sizes)
     return Problem(loss, classes, encoder, offsets is not None, batch.groups)

@@ -1,24 +1,25 @@
-"""Filling the disk cache ahead of time, by running small jobs of each kind."""
+"""Filling the disk cache ahead of time, by running modest jobs of each kind."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
+from fastlogreg import kernels
 from fastlogreg.compat import ConvergenceWarning
+from fastlogreg.deferred import is_sparse_matrix, sp
+from fastlogreg.design.numpy_matrix import SMALL_ENTRIES
 from fastlogreg.estimators.cross_validation import LogisticRegressionCV
 from fastlogreg.estimators.logistic import LogisticRegression
 from fastlogreg.functions import sigmoid
-from fastlogreg.kernels.passes import add_blocks
-from fastlogreg.kernels.threads import compile_launches
+from fastlogreg.online.stream_batch import MIN_UPDATE_ROWS
 
 # Rows, columns and share of non-zeros, for each kind of fit: a tall one, which starts from a sample and
-# whose path shares its passes; a wide one; and a small one.
-DENSE_SHAPES = ((30_000, 10, 1.0), (100, 1000, 1.0), (200, 5, 1.0))
-SPARSE_SHAPES = ((50_000, 10, 0.5), (3000, 3000, 0.005))
+# whose path shares its passes, and a wide one. None is small enough to do without kernels.
+DENSE_SHAPES = ((30_000, 10, 1.0), (100, 1400, 1.0))
+SPARSE_SHAPES = ((50_000, 10, 0.5), (3000, 3000, 0.003))
 # These jobs need only reach their kernels, not the optimum.
 MOST_ITERATIONS, MOST_EPOCHS = 20, 2
 NEIGHBOURING_CS = (1.0, 1.1, 1.2, 1.3)
@@ -33,8 +34,10 @@ def precompile(
     """Compile kernels into the disk cache, as when building an image.
 
     It covers predictions, `fit` with every solver, `partial_fit`, `fit_batches`, paths and cross-validation,
-    and takes a few minutes. Kernels are specific to the CPU model and to the versions of Python, Numba
-    and fastlogreg. Whatever is missing from the cache is compiled at its first use.
+    and shows a progress bar for the minute or two that it takes.
+
+    Kernels are specific to the CPU model and to the versions of Python, Numba and fastlogreg. Whatever is
+    missing from the cache is compiled at its first use.
 
     Parameters
     ----------
@@ -48,18 +51,23 @@ def precompile(
     dtypes, rng = [np.dtype(dtype) for dtype in dtypes], np.random.default_rng(0)
     if not all(dtype in (np.float64, np.float32) for dtype in dtypes):
         raise ValueError(f"dtypes must be float64 or float32, but are {[str(dtype) for dtype in dtypes]}.")
-    sigmoid(0.0)
-    add_blocks(1, np.zeros((2, 1)), np.zeros(1))  # only large fits reach it
-    for dtype, (n_rows, n_features, density) in product(dtypes, DENSE_SHAPES + SPARSE_SHAPES * sparse):
-        X = sp.random_array(
-            (n_rows, n_features), density=density, format="csr", dtype=dtype, random_state=rng
-        )
-        # Each order has kernels of its own, and so has a matrix of ones.
-        forms = [X.toarray("C"), X.toarray("F")] if density == 1 else [X, X.tocsc(), X.sign()]
-        for form, n_classes in product(forms, (2, 3) if multinomial else (2,)):
-            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                exercise(form, n_classes, rng)
-    compile_launches()
+    from tqdm import tqdm
+
+    kernels.compile_notice.TIMER.is_silent = True  # the progress bar says as much
+    jobs = list(product(matrices(dtypes, sparse, rng), (2, 3) if multinomial else (2,)))
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        for X, n_classes in tqdm(jobs, desc="fastlogreg: compiling", unit=" jobs"):
+            exercise(X, n_classes, rng)
+    sigmoid(np.zeros(SMALL_ENTRIES + 1))
+    kernels.passes.add_blocks(1, np.zeros((2, 1)), np.zeros(1))  # only large fits reach it
+    kernels.launch.start_pool()
+
+
+def matrices(dtypes: list[np.dtype], sparse: bool, rng: np.random.Generator) -> Iterator[Any]:
+    """Yield a matrix of each kind that has kernels of its own: by dtype, by order, and if it is all ones."""
+    for dtype, (*shape, density) in product(dtypes, DENSE_SHAPES + SPARSE_SHAPES * sparse):
+        X = sp.random_array(shape, density=density, format="csr", dtype=dtype, random_state=rng)
+        yield from [X.toarray("C"), X.toarray("F")] if density == 1 else [X, X.tocsc(), X.sign()]
 
 
 def exercise(X: Any, n_classes: int, rng: np.random.Generator) -> None:
@@ -68,12 +76,13 @@ def exercise(X: Any, n_classes: int, rng: np.random.Generator) -> None:
     for l1_ratio in (0.0, 1.0):
         model = LogisticRegression(l1_ratio=l1_ratio, max_iter=MOST_ITERATIONS).fit(X, y)
         model.predict_proba(X)
-        model.predict_proba(X[:1])
         model.partial_fit(X, y).predict(X)
         LogisticRegression(l1_ratio=l1_ratio, solver="sgd", max_iter=MOST_EPOCHS).fit(X, y)
+    few = slice(MIN_UPDATE_ROWS)  # of wide sparse rows, these use only some of the columns
+    LogisticRegression(learning_rate=0.1).partial_fit(X[few], y[few], range(n_classes))
     LogisticRegression(solver="cd", max_iter=MOST_EPOCHS).fit(X, y)
     if X.shape[0] > X.shape[1]:
         LogisticRegression(solver="sgd", batch_size=len(y), max_iter=MOST_EPOCHS).fit(X, y)
-        by_column = X if sp.issparse(X) else np.asfortranarray(X)  # as data frames are
+        by_column = X if is_sparse_matrix(X) else np.asfortranarray(X)  # as data frames are
         LogisticRegression(max_iter=MOST_ITERATIONS).fit_batches(lambda: [(X, y), (by_column, y)])
         LogisticRegressionCV(Cs=NEIGHBOURING_CS, cv=2, max_iter=MOST_ITERATIONS).fit(X, y)

@@ -8,3 +8,25 @@ def serial_blas():
     """NumPy's and SciPy's BLAS threads spin against each other, which slows the references."""
     with threadpool_limits(1, "blas"):
         yield
+
+
+def pytest_addoption(parser):
+    parser.addoption("--compiled", action="store_true", help="send small data through the kernels too")
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Make no data count as small, so that tests of kernels can use little of it."""
+    monkeypatch.setattr("fastlogreg.design.numpy_matrix.SMALL_ENTRIES", -1)
+
+
+@pytest.fixture(params=["numpy", "kernels"])
+def both_routes(request):
+    if request.param == "kernels":
+        request.getfixturevalue("compiled")
+
+
+@pytest.fixture(autouse=True)
+def route_from_command_line(request):
+    if request.config.getoption("--compiled"):
+        request.getfixturevalue("compiled")

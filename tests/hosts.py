@@ -94,7 +94,7 @@ def importing():
     threads = psutil.Process().num_threads()
     import fastlogreg  # noqa: F401
 
-    assert set(kernels_in_memory()) == {0}
+    assert not any(kernels_in_memory())
     assert psutil.Process().num_threads() == threads
     assert not {"pandas", "polars", "matplotlib", "dask", "narwhals", "joblib", "tqdm"} & sys.modules.keys()
     job(shape=(500, 10))
@@ -109,7 +109,7 @@ def python_threads():
 
 
 def fork_after_fit():
-    from fastlogreg.kernels.threads import serial_blas
+    from fastlogreg.kernels.blas import serial_blas
 
     expected, entered = job(), threading.Event()
     assert pool_started() and in_forked_pool(job) == [expected] * 2
@@ -131,7 +131,7 @@ def fork_after_fit():
 def first_use_of_a_kernel(_):
     from fastlogreg import sigmoid
 
-    assert sigmoid(0.0) == 0.5
+    assert (sigmoid(np.zeros(200_000)) == 0.5).all()
     return blas_threads()
 
 
@@ -175,7 +175,7 @@ def one_core():
 def interrupt():
     """Ctrl-C lands between two passes over the rows, so it waits for one pass at most."""
     from fastlogreg import LogisticRegression
-    from fastlogreg.kernels.threads import Process, parallel
+    from fastlogreg.kernels.launch import Process, parallel
 
     X, y = data()
     expected, model = job(), LogisticRegression(n_jobs=2).fit(X[:500], y[:500])
@@ -226,6 +226,48 @@ def settings():
     job()
     assert numba.get_num_threads() == 1
     multiprocessing.set_start_method("spawn")
+
+
+def limits_of_the_host():
+    from fastlogreg.kernels.threads import thread_count
+
+    job()
+    assert thread_count(None) == 2
+    with threadpool_limits(1):
+        assert (thread_count(None), thread_count(2), thread_count(-1)) == (1, 2, 2)
+        assert busy_threads(lambda: job(n_jobs=None)) == 1
+    os.environ["OMP_NUM_THREADS"] = "1,2"
+    assert thread_count(None) == 1
+    del os.environ["OMP_NUM_THREADS"]
+    numba.set_num_threads(1)
+    assert thread_count(None) == 1
+    numba.set_num_threads(2)
+    assert thread_count(None) == 2
+
+
+def limit_before_the_first_fit():
+    with threadpool_limits(1):
+        job(n_jobs=None)
+    assert not pool_started()
+    job(n_jobs=None)
+    assert pool_started()
+
+
+def blas_limits_with_workers():
+    from fastlogreg.kernels.blas import serial_blas
+
+    before = blas_threads()
+    with ThreadPoolExecutor(2) as pool:
+        pool.submit(job).result()
+        with threadpool_limits(1):
+            list(pool.map(job, range(4)))
+            assert blas_threads() == {1}
+        list(pool.map(job, range(8)))
+        assert blas_threads() == before != {1}
+    with serial_blas():
+        assert blas_threads() == {1}
+        threadpool_limits(3, "blas")
+    assert blas_threads() == {3}
 
 
 def without_sklearn():

@@ -2,7 +2,7 @@
 
     python -m pytest -p tests.sklearn_suite --pyargs sklearn.linear_model.tests.test_logistic
 
-The exclusions are written for scikit-learn 1.9. In a pattern, `*` stands for any text.
+The exclusions are written for scikit-learn 1.9 and 1.10. In a pattern, `*` stands for any text.
 """
 
 import re
@@ -16,8 +16,13 @@ sklearn.linear_model.LogisticRegression = fastlogreg.LogisticRegression
 sklearn.linear_model.LogisticRegressionCV = fastlogreg.LogisticRegressionCV
 
 EXCLUSIONS = {
-    "the array API": ["test_logistic_regression_array_api_*"],
-    "callbacks": ["test_logistic_regression_callback_*"],
+    "the array API": ["test_logistic_regression_array_api_*", "test_logistic_regression_cv_array_api_*"],
+    "callbacks": [
+        "test_logistic_regression_callback*",
+        "test_logistic_regression_fit_stopped_by_callback",
+        # It wants `fit` to take any keyword, which scikit-learn routes only to callbacks.
+        "test_logistic_regression_passing_params_without_enabling_metadata_routing",
+    ],
     "a private helper": [
         "test_logistic_regression_path_*",
         "test_consistency_path*",
@@ -32,6 +37,8 @@ EXCLUSIONS = {
         "test_liblinear_with_large_values",  # wants a refusal of 1e40
         "test_large_sparse_matrix[*-liblinear]",  # wants a refusal of 64-bit indices
         "test_large_sparse_matrix[*-sag*]",
+        "test_large_sparse_matrix[*-newton-cd]",
+        "test_tags*",  # wants liblinear to refuse three classes, and other solvers to take the array API
         "test_newton_cholesky_fallback_to_lbfgs",
     ],
     "a message's wording": [
@@ -45,6 +52,12 @@ EXCLUSIONS = {
         "test_logisticregression_warns_with_n_jobs",
         "test_logisticregressioncv_warns_with_use_legacy_attributes",
         "test_lr_scoring_warns",
+        "test_C_deprecated",
+        "test_Cs_deprecated",
+        "test_dual_deprecated*",
+        "test_intercept_scaling_deprecated*",
+        "test_liblinear_deprecated*",
+        "test_use_legacy_attributes_deprecated*",
     ],
     "documented: coef_ is float64": ["test_dtype_match*"],
     "documented: the starting point": [
@@ -57,13 +70,16 @@ EXCLUSIONS = {
         "test_logistic_cv[*True]",
         "test_n_iter[True-*]",
         "test_multinomial_cv_iris*",
-        "test_LogisticRegressionCV_no_refit*",
-        "test_LogisticRegressionCV_elasticnet_attribute_shapes*",
         "test_LogisticRegressionCV_on_folds",
-        "test_scores_attribute_layout_elasticnet",
-        "test_lr_cv_scores_differ_when_sample_weight_is_requested*",
     ],
 }
+if sklearn.__version__.startswith("1.9."):  # from 1.10, these use the new layout
+    EXCLUSIONS["documented: no legacy CV layout"] += [
+        "test_LogisticRegressionCV_no_refit*",
+        "test_LogisticRegressionCV_elasticnet_attribute_shapes*",
+        "test_scores_attribute_layout_elasticnet",
+        "test_lr_cv_scores_differ_when_sample_weight_is_requested*",
+    ]
 excluded = Counter()
 
 

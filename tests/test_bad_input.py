@@ -60,7 +60,7 @@ BAD_FITS = {
     "list labels": ({"y": np.fromiter([[0], [1]] * 30, object)}, "one label for each row"),
     "continuous": ({"y": X[:, 0]}, "continuous"),
     "one class": ({"y": ["a"] * 60}, "only one class: 'a'"),
-    "one class with weight": ({"sample_weight": y}, "only one class: 1"),
+    "counts of one class": ({"y": 0 * y, "trials": 3}, "only one class: 0"),
     "zero weights": ({"sample_weight": 0 * y}, "all zero"),
     "negative weight": ({"sample_weight": with_value(y, 7, -2)}, "sample_weight: -2 at row 7"),
     "NaN weight": ({"sample_weight": with_value(y, 7, np.nan)}, "sample_weight contains NaN.* row 7"),

@@ -306,8 +306,10 @@ def test_memory_maps_are_not_loaded(tmp_path, dtype, fortran_order):
 
 CAPPED_FIT = """
 import pickle, re, resource, sys
-import pyarrow.parquet as pq
+import pyarrow, pyarrow.parquet as pq
 from fastlogreg import LogisticRegression
+
+pyarrow.set_io_thread_count(1)  # the stack of each one that Arrow adds later would count against the cap
 
 def batches(path, n_groups=None):
     with pq.ParquetFile(path) as file:

@@ -10,6 +10,6 @@ def test_every_switch_names_something_in_the_solvers(name):
 
 
 def test_only_components_that_change_a_fit_are_printed(capsys):
-    components.main(["compiled-steps", "dual-ascent", "--fits", "small"])
+    components.main(["plain-newton", "dual-ascent", "--fits", "small"])
     _, *rows = capsys.readouterr().out.splitlines()
-    assert [row.split()[:2] for row in rows] == [["compiled-steps", "small"]]
+    assert [row.split()[:2] for row in rows] == [["plain-newton", "small"]]

@@ -267,6 +267,7 @@ def test_groups_labels_and_offsets_in_another_order_draw_a_warning():
 
 
 @pytest.mark.parametrize("scoring", [None, "f1"])
+@pytest.mark.usefixtures("compiled")
 def test_scoring_keeps_to_n_jobs(scoring, monkeypatch):
     asked = set()
     monkeypatch.setattr("fastlogreg.kernels.threads.WORK_PER_BLOCK", 1)

@@ -12,6 +12,8 @@ import fastlogreg
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+# test_other_tools.py runs this page, whose recipes need optional packages and settings.
+OTHER_TOOLS = ROOT / "docs/other-tools.md"
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -56,7 +58,9 @@ def run(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error::fastlogreg.ConvergenceWarning")
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if code_of(page) and page != OTHER_TOOLS], ids=lambda page: page.name
+)
 def test_the_code_runs(page, run):
     for code in code_of(page):
         run(code, page)

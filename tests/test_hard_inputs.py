@@ -139,6 +139,14 @@ def test_round_off_from_the_largest_integer_among_five_classes_ends_in_a_warning
         assert np.isfinite(LogisticRegression(n_jobs=1).fit(X, y).coef_).all()
 
 
+@pytest.mark.parametrize("seed", [43, 51])
+def test_a_solve_that_diverges_draws_only_our_own_warning(seed, both_routes, recwarn):
+    X = np.random.default_rng(seed).normal(size=(20, 5))
+    X[0, 0] = 1e30
+    LogisticRegression(l1_ratio=1).fit(X, np.arange(20) % 3)
+    assert RuntimeWarning not in {warning.category for warning in recwarn}
+
+
 @storages
 def test_large_columns_whose_difference_carries_the_signal(store):
     X, y = make_data(20_000, 4)

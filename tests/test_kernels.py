@@ -1,4 +1,4 @@
-"""The compiled passes against mpmath and NumPy. CI runs this file with bounds checks too."""
+"""The kernels and their NumPy twins against references. CI runs this file with bounds checks too."""
 
 from types import SimpleNamespace
 
@@ -13,10 +13,12 @@ from scipy.special import expit, log_softmax, softmax
 from fastlogreg import LogisticRegression, log_sigmoid, loss_and_gradient, sigmoid
 from fastlogreg.design.sparse import SparseMatrix
 from fastlogreg.inputs.arrays import MIN_UNCONVERTED_SIZE, check_matrix
-from fastlogreg.kernels import threads
+from fastlogreg.kernels import launch as threads
 from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.objective.target import make_target
 from tests.reference import class_scores, gradient, objective
+
+pytestmark = pytest.mark.usefixtures("both_routes")
 
 FEW_ULP = 4
 LARGEST = np.finfo(float).max
@@ -334,8 +336,11 @@ def test_a_pool_that_gave_no_help_rests_and_the_answer_stays_the_same(monkeypatc
         pytest.skip("needs two cores")
     launch, clock = threads.launch, SimpleNamespace(now=1.0)
 
-    def stalled(job):
-        launches.append(launch(job))
+    def stalled(job, loop):
+        result = launch(job, loop)
+        if not loop:
+            return result
+        launches.append(result)
         clock.now += 0.008
         return True
 

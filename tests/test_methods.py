@@ -1,5 +1,6 @@
 """Each method alone, on every kind of problem that it accepts; and the plan that chooses among them."""
 
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -11,18 +12,18 @@ from scipy.optimize import minimize_scalar
 
 import fastlogreg
 from fastlogreg import ConvergenceWarning, LogisticRegression, regularization_path
-from fastlogreg.design import gram_matrix
+from fastlogreg.design import gram_matrix, numpy_matrix
 from fastlogreg.objective.interface import Shape
 from fastlogreg.objective.penalty import Penalty
 from fastlogreg.out_of_core import sampling
 from fastlogreg.solvers import driver
-from fastlogreg.solvers.methods.compiled_newton import CompiledNewton
 from fastlogreg.solvers.methods.dual_ascent import DualAscent
 from fastlogreg.solvers.methods.interior_point import InteriorPoint
 from fastlogreg.solvers.methods.lbfgs import Lbfgs
 from fastlogreg.solvers.methods.line_search import LineSearch
 from fastlogreg.solvers.methods.newton_cg import NewtonCG
 from fastlogreg.solvers.methods.newton_cholesky import NewtonCholesky
+from fastlogreg.solvers.methods.plain_newton import PlainNewton
 from fastlogreg.solvers.methods.sgd import Sgd
 from fastlogreg.solvers.methods.svrg import Schedule
 from fastlogreg.solvers.methods.working_set import WorkingSet
@@ -48,7 +49,7 @@ METHODS = {
     "by coordinates": (NewtonCholesky(by_coordinates=True), SMOOTH, ANYWHERE, [2, 3]),
     "reusing a Hessian": (NewtonCholesky(reuse=True), PENALTIES, ANYWHERE, [2, 3]),
     "subsampled Newton": (NewtonCholesky(n_terms=900), PENALTIES, IN_MEMORY, [2, 3]),
-    "compiled Newton": (CompiledNewton(), SMOOTH, ["dense"], [2]),
+    "plain Newton": (PlainNewton(), PENALTIES, IN_MEMORY, [2]),
     "Newton-CG with FISTA": (NewtonCG(), PENALTIES, ANYWHERE, [2, 3]),
     "Newton-CG by columns": (NewtonCG(by_columns=True), PENALTIES, IN_MEMORY, [2, 3]),
     "dual ascent": (DualAscent(10), ["l2", *SPARSE_SOLUTION], ["sparse"], [2, 3]),
@@ -61,13 +62,22 @@ METHODS = {
 }
 # These have no certificate, and hand over at about this gap.
 UNCERTIFIED = {"L-BFGS": 1e-6, "interior point": 1e-3, "interior point by CG": 1e-3}
+ONLY_KERNELS = ["subsampled Newton", "Newton-CG by columns", "dual ascent", "whitened SGD", "scaled SGD"]
+ROUTES = {name: ["kernels"] if name in ONLY_KERNELS else ["kernels", "numpy"] for name in METHODS}
+ROUTES["plain Newton"] = ["numpy"]
 CASES = [
-    (name, penalty, source, n_classes)
+    (name, penalty, source, n_classes, route)
     for name, (_, penalties, sources, class_counts) in METHODS.items()
     for penalty in penalties
     for source in sources
     for n_classes in class_counts
+    for route in ROUTES[name]
+    if route == "kernels" or source == "dense"
 ]
+
+
+def take_route(route, monkeypatch):
+    monkeypatch.setattr(numpy_matrix, "SMALL_ENTRIES", 10**5 if route == "numpy" else -1)
 
 
 @cache
@@ -78,8 +88,10 @@ def weighted_rows(n_classes):
 
 
 @pytest.mark.filterwarnings("ignore:The fit failed to converge")
-@pytest.mark.parametrize(("name", "penalty", "source", "n_classes"), CASES)
-def test_each_method_alone(name, penalty, source, n_classes, monkeypatch):
+@pytest.mark.parametrize(("name", "penalty", "source", "n_classes", "route"), CASES)
+def test_each_method_alone(name, penalty, source, n_classes, route, monkeypatch):
+    take_route(route, monkeypatch)
+
     def only_this(shape, penalty, request, *more, **named):
         return (
             plan(shape, penalty, request, *more, **named) if request.restricted else Plan((METHODS[name][0],))
@@ -104,6 +116,7 @@ def test_each_method_alone(name, penalty, source, n_classes, monkeypatch):
 @pytest.mark.parametrize("tol", [1, 1e-2])
 def test_a_certificate_covers_the_true_gap(name, tol, monkeypatch):
     method, penalties, sources, _ = METHODS[name]
+    take_route(ROUTES[name][0], monkeypatch)
     results, conclude = [], driver.certified_result
     monkeypatch.setattr(
         driver, "certified_result", lambda *given: results.append(conclude(*given)) or results[-1]
@@ -135,8 +148,8 @@ def shape_of(n_rows, n_features, n_classes=2, row_entries=None, in_memory=True):
 @pytest.mark.parametrize(
     ("shape", "l1", "l2", "methods", "beginning"),
     [
-        (shape_of(500, 20), 0, 1, [CompiledNewton, NewtonCholesky], Beginning.GIVEN),
-        (shape_of(500, 20), 1, 0, [NewtonCholesky], Beginning.COMPILED_STEPS),
+        (replace(shape_of(500, 20), is_compiled=False), 0, 1, [PlainNewton, NewtonCholesky], Beginning.GIVEN),
+        (replace(shape_of(500, 20), is_compiled=False), 1, 0, [PlainNewton, NewtonCholesky], Beginning.GIVEN),
         (shape_of(10**6, 50), 0, 1, [NewtonCholesky], Beginning.SAMPLE),
         (shape_of(500, 40_000), 0, 1, [NewtonCG, InteriorPoint, NewtonCG], Beginning.ROW_SPACE),
         (shape_of(500, 40_000), 1, 0, [WorkingSet], Beginning.GIVEN),
@@ -242,13 +255,13 @@ def test_bounds_that_do_not_bind_leave_a_summary_valid():
     assert np.abs((bounded.coef - free.coef) / free.std_err).max() <= 0.1
 
 
-def test_python_gets_turns_within_a_hessian(monkeypatch):
+def test_python_gets_turns_within_a_hessian(monkeypatch, compiled):
     X, y = make_data(900, 60, 3)
     whole = quiet_fit(X, y)
-    calls, kernel = [], gram_matrix.outer_products
+    calls, kernel = [], fastlogreg.kernels.gram.outer_products
     monkeypatch.setattr(gram_matrix, "WORK_PER_CALL", 1e5)
     monkeypatch.setattr(
-        gram_matrix, "outer_products", lambda *given: calls.append(given[2:4]) or kernel(*given)
+        fastlogreg.kernels.gram, "outer_products", lambda *given: calls.append(given[2:4]) or kernel(*given)
     )
     in_pieces = quiet_fit(X, y)
     assert max(last - first for first, last in calls) <= 150

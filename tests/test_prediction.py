@@ -11,6 +11,7 @@ from scipy.special import softmax
 
 from fastlogreg import Encoder, LogisticRegression
 
+pytestmark = pytest.mark.usefixtures("both_routes")
 libraries = pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table])
 
 

@@ -32,10 +32,68 @@ def run_host(name, layer, folder):
         "one_core",
         "interrupt",
         "settings",
+        "limits_of_the_host",
     ],
 )
 def test_host_program(name, layer, tmp_path):
     run_host(name, layer, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["limit_before_the_first_fit", "blas_limits_with_workers"])
+def test_threadpoolctl(name, tmp_path):
+    run_host(name, "omp", tmp_path)
+
+
+BOUND_HOST = """
+import os, sys, time
+{first}
+import numpy as np, fastlogreg
+from fastlogreg.kernels.threads import thread_count
+X = np.random.default_rng(0).standard_normal((100_000, 20))
+fastlogreg.LogisticRegression().fit(X, X[:, 0] > X[::-1, 1])
+cores = set().union(*(os.sched_getaffinity(int(thread)) for thread in os.listdir("/proc/self/task")))
+print(thread_count(None) > 1, sys.modules["numba"].get_num_threads() > 1, len(cores) > 1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("binding", "first"),
+    [
+        ({"OMP_PROC_BIND": "true"}, "import sklearn, numba"),
+        ({"OMP_PLACES": "threads"}, ""),
+        ({"OMP_PLACES": "threads"}, "sys.modules['sklearn'] = None"),
+    ],
+)
+def test_openmp_binding_leaves_us_every_core(binding, first):
+    # With BLAS on one thread, only Numba's threads can be on a second core.
+    environment = os.environ | binding | {"OPENBLAS_NUM_THREADS": "1"}
+    command = [sys.executable, "-c", BOUND_HOST.format(first=first)]
+    done = subprocess.run(command, env=environment, cwd=TESTS.parent, capture_output=True, text=True)
+    assert done.stdout.split() == ["True"] * 3, done.stderr
+
+
+FORKING_HOST = """
+import faulthandler, multiprocessing, sys, threading, time
+import numpy as np
+from fastlogreg import LogisticRegression
+faulthandler.dump_traceback_later(200, exit=True)
+X = np.random.default_rng(0).standard_normal((20_000, 20))
+fit = lambda: LogisticRegression().fit(X, X[:, 0] > X[::-1, 1])
+threading.Thread(target=fit).start()
+while "numba" not in sys.modules:
+    time.sleep(1e-3)
+child = multiprocessing.get_context("fork").Process(target=fit)
+child.start()
+child.join()
+sys.exit(child.exitcode)
+"""
+
+
+def test_a_fork_while_another_thread_imports_the_kernels():
+    done = subprocess.run(
+        [sys.executable, "-c", FORKING_HOST], cwd=TESTS.parent, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
 
 
 def test_importing_and_small_fits_start_nothing(tmp_path):

@@ -175,7 +175,8 @@ def test_to_sklearn_reads_the_same_frames(frame):
 
 def test_to_sklearn_carries_the_penalty_that_cross_validation_chose():
     model = LogisticRegressionCV(Cs=[1e-6, 0.5], cv=2).fit(X, y)
-    assert model.to_sklearn().C == 0.5
+    twin = model.to_sklearn()
+    assert (1 / twin.alpha if hasattr(twin, "alpha") else twin.C) == 0.5
     assert_allclose(model.to_sklearn().predict_proba(X), model.predict_proba(X))
 
 

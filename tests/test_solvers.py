@@ -69,7 +69,7 @@ def test_the_shapes_reach_every_route(monkeypatch):
         for l1_ratio in (0, 1):
             quiet_fit(*data(shape), l1_ratio=l1_ratio)
     first_methods = {type(plan.methods[0]).__name__ for plan in plans}
-    assert first_methods == {"CompiledNewton", "NewtonCholesky", "NewtonCG", "DualAscent", "WorkingSet"}
+    assert first_methods == {"PlainNewton", "NewtonCholesky", "NewtonCG", "DualAscent", "WorkingSet"}
     assert {plan.beginning for plan in plans} == set(Beginning)
 
 

@@ -177,7 +177,7 @@ def test_the_hessian_before_the_last_step_bounds_the_gap(shape, l1_ratio, in_mem
 
 @pytest.mark.parametrize("options", [{"l1_ratio": 1}, {"l1_ratio": 0.5}, {"bounds": (-0.1, 0.3)}])
 @pytest.mark.parametrize("correlation", [0, 0.999999])
-def test_compiled_sweeps_only_start_a_small_fit(options, correlation):
+def test_a_small_fit_with_kinks_reaches_round_off(options, correlation):
     X, y = make_data(200, 8)
     X[:, 1:4] = correlation * X[:, :1] + np.sqrt(1 - correlation**2) * X[:, 1:4]
     optimal_fit(X * np.geomspace(1e-2, 1e3, 8) + 50, y, within=1e-10, C=3, **options)
@@ -212,7 +212,7 @@ def test_nor_does_it_from_a_warm_start_far_along_a_tail(route, classes, l1_ratio
     model.coef_[0, -1] += -1e-5 if classes == 2 else 1e-5
     if route == "conjugate":
         monkeypatch.setattr(plan, "suits_hessian", lambda *args: False)
-        monkeypatch.setattr(plan, "suits_compiled_steps", lambda *args: False)
+        monkeypatch.setattr(plan, "suits_plain_newton", lambda *args: False)
     if route == "batches":
         monkeypatch.setattr(sampling, "USUAL_BYTES", 1)
     model.fit_batches(lambda: [(X, y)]) if route == "batches" else model.fit(X, y)

@@ -287,3 +287,50 @@ def test_a_parameter_may_be_any_kind_of_array(path):
 def test_a_series_that_is_read_in_order_can_be_fitted_with_again(path, parameters):
     model = LogisticRegressionCV(**parameters).fit(X, y)
     assert_array_equal(reloaded(model, path).fit(X, y).scores_, model.scores_)
+
+
+@pytest.mark.skipif(not hasattr(os, "geteuid") or os.geteuid(), reason="only root may give a file away")
+def test_saving_keeps_the_owner_and_group(path):
+    path.touch(0o640)
+    os.chown(path, 1234, 5678)
+    assert reloaded(LogisticRegression(C=2).fit(X, y), path).C == 2
+    assert (path.stat().st_uid, path.stat().st_gid, path.stat().st_mode & 0o777) == (1234, 5678, 0o640)
+
+
+@pytest.mark.skipif(not hasattr(os, "fchown"), reason="files have no owner to set")
+def test_saving_keeps_the_group_if_it_may_not_keep_the_owner(path, monkeypatch):
+    groups = []
+
+    def as_ordinary_user(descriptor, owner, group):
+        if owner != -1:
+            raise PermissionError
+        groups.append(group)
+
+    path.touch()
+    group = path.stat().st_gid
+    monkeypatch.setattr(os, "fchown", as_ordinary_user)
+    assert reloaded(LogisticRegression(C=2).fit(X, y), path).C == 2
+    assert groups == [group]
+
+
+def test_saving_without_the_calls_that_windows_lacks(path, monkeypatch):
+    path.touch(0o600)
+    mode = path.stat().st_mode
+    monkeypatch.delattr(os, "fchown", raising=False)
+    monkeypatch.setattr(os, "supports_fd", set())
+    assert reloaded(LogisticRegression(C=2).fit(X, y), path).C == 2
+    assert path.stat().st_mode == mode
+
+
+@pytest.mark.parametrize("through_link", [False, True])
+@pytest.mark.parametrize(("make", "message"), [("mkdir", "is a folder"), ("mkfifo", "not a regular file")])
+def test_only_a_regular_file_is_replaced(path, make, message, through_link):
+    if not hasattr(os, make):
+        pytest.skip(f"there is no {make}")
+    getattr(os, make)(path)
+    (link := path.with_name("current")).symlink_to(path)
+    before = path.stat()
+    with pytest.raises(OSError, match=f"Cannot save .*{message}"):
+        LogisticRegression().fit(X, y).save(link if through_link else path)
+    assert path.stat() == before
+    assert sorted(path.parent.iterdir()) == [link, path]

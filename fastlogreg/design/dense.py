@@ -1,16 +1,17 @@
 """Wraps a NumPy array or memory map, of either order and any real dtype, as a design matrix."""
 
-from functools import cached_property
 from typing import Self
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from fastlogreg.design.matrix import LARGEST_VALUE, DesignMatrix, aligned_zeros, read_only, refuse_value
-from fastlogreg.kernels.selection import take_dense
-from fastlogreg.kernels.simd import LANES, padded
+from fastlogreg import kernels
+from fastlogreg.caching import cached_property
+from fastlogreg.design.array_matrix import ArrayMatrix
+from fastlogreg.design.compiled_matrix import CompiledMatrix, aligned_zeros
+from fastlogreg.design.matrix import read_only
+from fastlogreg.kernels.arguments import BOUNDED_ROWS, Dense, InColumns, InRows, Sparse
 from fastlogreg.kernels.threads import block_count
-from fastlogreg.kernels.tiles import BOUNDED_ROWS, Dense, InColumns, InRows, Sparse
 
 # The float64 entries in a tile that stays in the first-level cache.
 SMALL_TILE = 1280
@@ -27,8 +28,6 @@ SHORTEST_RUN, LONGEST_RUN = 512, 2048
 COLUMN_RUN = 128
 # Rows in a tile copied from row-major input: several outputs need this many to reuse loads.
 PRODUCT_ROWS = 64
-# Entries that NumPy code examines at once, which limits the size of its temporary arrays.
-SCAN_ENTRIES = 2**20
 # An entry picked out of a row or column costs a cache line.
 SCATTERED_COST = 8
 
@@ -47,7 +46,7 @@ def contiguous_lines(X: np.ndarray) -> tuple[np.ndarray, bool]:
     return np.array(X, order="C"), True
 
 
-class DenseMatrix(DesignMatrix):
+class DenseMatrix(ArrayMatrix, CompiledMatrix):
     """A dense design matrix. Kernels read the caller's array, and subtract `centre` as they go."""
 
     order = "C"
@@ -56,18 +55,12 @@ class DenseMatrix(DesignMatrix):
         self, X: np.ndarray, n_jobs: int | None, has_intercept: bool = False, centre: np.ndarray | None = None
     ) -> None:
         lines, by_row = contiguous_lines(X)
-        self.array = lines if by_row else lines.T
-        self.n_jobs = n_jobs
-        self.has_intercept = has_intercept
-        self.n_rows, self.n_features = X.shape
-        self.n_entries = X.size
-        self.width = padded(self.n_features + 1)
+        super().__init__(lines if by_row else lines.T, n_jobs, has_intercept, centre)
+        self.width = kernels.simd.padded(self.n_features + 1)
         # Kernels read zeros past the last feature, so a shift of -1 makes the intercept's column of ones.
         shifts = np.zeros(self.width)
         shifts[self.n_features] = -float(has_intercept)
-        self.centre = shifts[: self.n_features]
-        if centre is not None:
-            self.centre[:] = centre
+        shifts[: self.n_features] = self.centre
         if lines.flags.c_contiguous:
             stride = lines.shape[1]
             flat = lines.reshape(-1)
@@ -75,16 +68,6 @@ class DenseMatrix(DesignMatrix):
             stride = lines.strides[0] // X.itemsize
             flat = as_strided(lines, ((len(lines) - 1) * stride + lines.shape[1],), (X.itemsize,))
         self.storage = Dense(read_only(flat), stride, by_row, self.n_rows, self.n_features, shifts)
-
-    @staticmethod
-    def centre_of(X: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Return each column's median over `rows`.
-
-        Unlike means, medians ignore sentinel values, and make constant columns exactly zero.
-        """
-        sample = X[rows]
-        sample.sort(axis=0)
-        return sample[len(rows) // 2].astype(np.float64)
 
     def reader(self, n_outputs: int) -> tuple[Dense, int, tuple[int, int]]:
         if n_outputs > 1:
@@ -94,11 +77,11 @@ class DenseMatrix(DesignMatrix):
         else:
             rows = min(max(IN_COLUMNS_TILE // self.width, SHORTEST_RUN), LONGEST_RUN)
         kind = InRows if self.storage.by_row else InColumns
-        return kind(*self.storage), padded(max(1, min(rows, self.n_rows))), (0, 0)
+        return kind(*self.storage), kernels.simd.padded(max(1, min(rows, self.n_rows))), (0, 0)
 
     def tile_shape(self, n_outputs: int) -> tuple[int, tuple[int, int]]:
         wanted = max(SMALL_TILE // self.width, PRODUCT_ROWS if self.storage.by_row else COLUMN_RUN)
-        rows = padded(max(1, min(wanted, LARGE_TILE // self.width, MOST_TILE_ROWS, self.n_rows)))
+        rows = kernels.simd.padded(max(1, min(wanted, LARGE_TILE // self.width, MOST_TILE_ROWS, self.n_rows)))
         shape = (rows, self.width) if self.storage.by_row else (self.width, rows)
         return rows, shape
 
@@ -117,7 +100,7 @@ class DenseMatrix(DesignMatrix):
         width = self.width
         gather_cost = 20 if self.storage.by_row else 100
         row_cost = width * (2.5 * n_outputs + 14) + 60 * n_outputs
-        hessian_term_cost = width * (width / 2 + 2 * LANES + gather_cost) + 100
+        hessian_term_cost = width * (width / 2 + 2 * kernels.simd.LANES + gather_cost) + 100
         return self.n_rows * row_cost, hessian_term_cost
 
     def take(self, rows: np.ndarray | None, columns: np.ndarray | None) -> Self:
@@ -126,7 +109,9 @@ class DenseMatrix(DesignMatrix):
         out = np.empty((len(rows), len(columns)), self.array.dtype, order="C" if self.storage.by_row else "F")
         whole_lines = len(columns) == self.n_features if self.storage.by_row else len(rows) == self.n_rows
         n_blocks = block_count(out.size * (1 if whole_lines else SCATTERED_COST), self.n_jobs)
-        take_dense(n_blocks, self.storage, rows, columns, out if self.storage.by_row else out.T)
+        kernels.selection.take_dense(
+            n_blocks, self.storage, rows, columns, out if self.storage.by_row else out.T
+        )
         return type(self)(out, self.n_jobs, self.has_intercept, self.centre[columns])
 
     @cached_property
@@ -135,16 +120,3 @@ class DenseMatrix(DesignMatrix):
         indptr = np.arange(self.n_features + 1, dtype=np.uint64) * np.uint64(self.n_rows)
         copy = Sparse(read_only(data), None, indptr, self.n_features, self.n_rows, float(self.has_intercept))
         return copy, np.arange(self.n_features)
-
-    def mean_squares(self, rows: np.ndarray) -> np.ndarray:
-        step = 1 + len(rows) * self.n_features // SCAN_ENTRIES
-        sample = self.array[rows[::step]] - self.centre
-        return np.einsum("ij,ij->j", sample, sample) / len(sample)
-
-    def refuse_bad_values(self) -> None:
-        step = 1 + SCAN_ENTRIES // self.n_features
-        for start in range(0, self.n_rows, step):
-            bad = ~(np.abs(self.array[start : start + step], dtype=np.float64) <= LARGEST_VALUE)
-            if bad.any():
-                row, column = np.argwhere(bad)[0]
-                refuse_value(self.array[start + row, column], start + row, column)

@@ -4,15 +4,28 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
+from fastlogreg.deferred import sp
 from fastlogreg.design.dense import DenseMatrix
 from fastlogreg.design.matrix import DesignMatrix
-from fastlogreg.design.sparse import SparseMatrix
+from fastlogreg.design.numpy_matrix import NumpyMatrix, is_small
+from fastlogreg.design.sparse import SparseMatrix, checked_storage
 
 
-def matrix_of(X: Any, n_jobs: int | None, has_intercept: bool) -> DesignMatrix:
+def small_array(X: Any, n_classes: int) -> np.ndarray | None:
+    """Return X as an array if it is small as one, and otherwise None."""
+    if not is_small(X.shape[0] * X.shape[1], 1 if n_classes == 2 else n_classes):
+        return None
+    if isinstance(X, np.ndarray):
+        return X
+    checked_storage(X)  # raises for indices that SciPy would follow out of bounds
+    return X.toarray()
+
+
+def matrix_of(X: Any, n_classes: int, n_jobs: int | None, has_intercept: bool) -> DesignMatrix:
     """Wrap a checked array or sparse matrix as a design matrix, without centring it."""
+    if (small := small_array(X, n_classes)) is not None:
+        return NumpyMatrix(small, n_jobs, has_intercept)
     if isinstance(X, np.ndarray):
         return DenseMatrix(X, n_jobs, has_intercept)
     return SparseMatrix.from_scipy(X, n_jobs, has_intercept)

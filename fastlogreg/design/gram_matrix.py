@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastlogreg.design.matrix import DesignMatrix, aligned_zeros
-from fastlogreg.kernels.gram import assemble, outer_products
-from fastlogreg.kernels.simd import padded
+from fastlogreg import kernels
+from fastlogreg.design.compiled_matrix import CompiledMatrix, aligned_zeros
+from fastlogreg.design.matrix import DesignMatrix
+from fastlogreg.design.numpy_matrix import NumpyMatrix
 from fastlogreg.kernels.threads import block_count
 
 # Rows are gathered for each product: enough to amortise reading and writing the sum, which takes longer once
@@ -38,9 +39,12 @@ def gram_matrix(
     With one row of `factors`, Cᵢ is factors[0, i]. With a row for each output, Cᵢ is the sum over pairs of
     outputs k < l of weights[i]·factors[k, i]·factors[l, i]·(eₖ − eₗ)(eₖ − eₗ)ᵀ. Empty `weights` are all 1.
     """
+    if isinstance(design, NumpyMatrix):
+        return design.gram(factors, weights)
+    assert isinstance(design, CompiledMatrix)
     n_outputs = len(factors)
     size = design.n_features + 1
-    width = padded(size)
+    width = kernels.simd.padded(size)
     pairs = ONLY_PAIR if n_outputs == 1 else np.transpose(np.triu_indices(n_outputs, 1)).copy()
     work += WORK_PER_ENTRY * design.n_rows * len(pairs)
     # Each thread needs sums of its own, which must not cost more than its part of the work.
@@ -55,12 +59,12 @@ def gram_matrix(
     )
     n_calls = math.ceil(work / (n_blocks * WORK_PER_CALL))
     for first, last in pairwise(design.n_rows * call // n_calls for call in range(n_calls + 1)):
-        outer_products(
+        kernels.gram.outer_products(
             n_blocks, design.storage, first, last, factors, weights, pairs, *sampling, *scratch, sums
         )
     # The kernel reads before it writes, which would fault each page of `np.zeros` twice.
     gram = np.full((n_outputs * size, n_outputs * size), 0.0)
-    assemble(sums, pairs, size, gram)
+    kernels.gram.assemble(sums, pairs, size, gram)
     return gram
 
 

@@ -1,17 +1,18 @@
 """Predicts margins and probabilities for rows in memory, by the quickest route for their format and size."""
 
+import math
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from fastlogreg.design.dense import DenseMatrix
 from fastlogreg.design.matrix import NO_OFFSETS, read_only
-from fastlogreg.design.sparse import SparseMatrix, checked_storage
-from fastlogreg.kernels.link import MARGINS, SPARE_ROWS
-from fastlogreg.kernels.passes import predict_few
+from fastlogreg.design.numpy_matrix import NumpyMatrix, is_small, predictions
+from fastlogreg.design.sparse import SparseMatrix, checked_storage, used_columns_of
+from fastlogreg.kernels.arguments import LOG_PROBABILITIES, MARGINS
+from fastlogreg.kernels.blas import SERIAL_PRODUCTS, serial_blas
 
-# Up to this many rows, plain loops finish before tiles could be set up.
-FEW_ROWS = 16
 # Up to this many outputs, SciPy's product with CSC or COO is quicker than sorting the entries into rows.
 FEW_OUTPUTS = 10
 
@@ -20,15 +21,74 @@ def predict_rows(
     X: Any, coef: np.ndarray, intercept: np.ndarray, offsets: np.ndarray | None, kind: int, n_jobs: int | None
 ) -> np.ndarray:
     """Return `DesignMatrix.predict` for a checked array or sparse matrix. NaN and infinity are refused."""
+    n_rows = X.shape[0]
+    if n_rows == 1 and offsets is None and (out := predict_one_row(X, coef, intercept, kind)) is not None:
+        return out
     offsets = NO_OFFSETS if offsets is None else read_only(offsets)
-    if not isinstance(X, np.ndarray):
-        return predict_sparse(X, coef, intercept, offsets, kind, n_jobs)
-    if len(X) <= FEW_ROWS and offsets is NO_OFFSETS:
-        out = np.empty((len(X), len(coef) if kind == MARGINS else max(2, len(coef))))
-        work = np.empty((SPARE_ROWS + len(coef), len(X)))
-        if predict_few(np.array(X, np.float64, order="C"), coef, intercept, kind, work, out):
-            return out
-    return DenseMatrix(X, n_jobs).predict(coef, intercept, offsets, kind)
+    if is_small(max(X.size, n_rows), len(coef)):  # a sparse matrix's size is its number of entries
+        return predict_small(X, coef, intercept, offsets, kind)
+    if isinstance(X, np.ndarray):
+        return DenseMatrix(X, n_jobs).predict(coef, intercept, offsets, kind)
+    return predict_sparse(X, coef, intercept, offsets, kind, n_jobs)
+
+
+def predict_one_row(X: Any, coef: np.ndarray, intercept: np.ndarray, kind: int) -> np.ndarray | None:
+    """Predict one dense or CSR row in Python's own floats, which are quicker than arrays of a few numbers.
+
+    Return None for anything unusual or invalid, which the general route then handles or reports.
+    """
+    if kind == LOG_PROBABILITIES:
+        return None
+    if type(X) is not np.ndarray:
+        if X.format != "csr" or not X.indptr.tolist() == [0, len(X.data)] == [0, len(X.indices)]:
+            return None
+        try:
+            columns = np.ravel_multi_index((X.indices,), coef.shape[1:])
+        except ValueError:  # an index is out of range
+            return None
+        coef = coef.take(columns) if len(coef) == 1 else coef.T[columns].T
+        X = X.data
+    # Unlike `@`, `vdot` and `einsum` never warn of NaN.
+    if len(intercept) == 1:
+        margin = float(np.vdot(coef, X)) + intercept.item()
+        if not math.isfinite(margin):
+            return None
+        if kind == MARGINS:
+            return np.array(margin, ndmin=2)
+        tail = math.exp(-abs(margin))
+        likely = 1 / (1 + tail)
+        return np.array((tail * likely, likely) if margin >= 0 else (likely, tail * likely), ndmin=2)
+    margins = list(map(float.__add__, np.einsum("kj,j", coef, X.ravel()).tolist(), intercept.tolist()))
+    if not math.isfinite(sum(margins)):
+        return None
+    if kind == MARGINS:
+        return np.array(margins, ndmin=2)
+    largest = max(margins)
+    terms = [math.exp(margin - largest) for margin in margins]
+    total = sum(terms)
+    return np.array([term / total for term in terms], ndmin=2)
+
+
+def predict_small(
+    X: Any, coef: np.ndarray, intercept: np.ndarray, offsets: np.ndarray, kind: int
+) -> np.ndarray:
+    """Predict by NumPy's or SciPy's own product, without the copy of X that a `NumpyMatrix` makes."""
+    is_sparse = not isinstance(X, np.ndarray)
+    rows = X
+    if is_sparse and X.format != "coo":
+        checked_storage(X)  # raises for indices that SciPy would follow out of bounds
+    if is_sparse and len(coef) > 1 and not coef.flags.f_contiguous and X.nnz < X.shape[1]:
+        used, rows = used_columns_of(X.tocsr())  # which is cheaper than reordering all of `coef`
+        coef = coef[:, used]
+    could_start_threads = not is_sparse and X.size * len(coef) > SERIAL_PRODUCTS
+    with np.errstate(all="ignore"), serial_blas() if could_start_threads else nullcontext():
+        margins = (rows @ coef.T).reshape(-1, len(coef)).T if is_sparse else coef @ rows.T
+        margins = np.add(margins, intercept[:, None], order="C")
+        if offsets.size:
+            margins += offsets
+    if not np.isfinite(margins).all():
+        (SparseMatrix(checked_storage(X.tocsr()), 1) if is_sparse else NumpyMatrix(X, 1)).refuse_margins()
+    return predictions(margins, kind)
 
 
 def predict_sparse(

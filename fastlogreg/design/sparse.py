@@ -1,17 +1,16 @@
 """Validates a SciPy sparse matrix and wraps it as a design matrix in CSR form."""
 
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-import scipy.sparse as sp
 
-from fastlogreg.design.matrix import LARGEST_VALUE, DesignMatrix, read_only, refuse_value
-from fastlogreg.kernels import selection
-from fastlogreg.kernels.column_slots import collect_columns, renumber_columns
-from fastlogreg.kernels.simd import padded
+from fastlogreg import kernels
+from fastlogreg.caching import cached_property
+from fastlogreg.deferred import sp
+from fastlogreg.design.compiled_matrix import CompiledMatrix
+from fastlogreg.design.matrix import LARGEST_VALUE, read_only, refuse_value
+from fastlogreg.kernels.arguments import Sparse
 from fastlogreg.kernels.threads import block_count
-from fastlogreg.kernels.tiles import Sparse
 
 TILE_ROWS = 64
 # A column this many interquartile ranges from zero is centred, at the price of a copy, to keep its digits.
@@ -63,11 +62,19 @@ def check_structure(X: Any, n_jobs: int | None) -> tuple[Sparse, bool, bool]:
     n_blocks = block_count(storage.indptr[-1], n_jobs)
     counts = np.empty((n_blocks, 3), np.uint64)
     arrays: Any = storage.data, storage.indices, storage.indptr
-    selection.inspect_sparse(n_blocks, *map(read_only, arrays), LARGEST_VALUE, counts)
+    kernels.selection.inspect_sparse(n_blocks, *map(read_only, arrays), LARGEST_VALUE, counts)
     n_out_of_order, n_not_one, n_bad = counts.max(axis=0)
     if not n_not_one:
         storage = storage._replace(data=None)
     return storage, not n_out_of_order, bool(n_bad)
+
+
+def has_bad_value(X: Any) -> bool:
+    """Return whether an array, CSR or CSC of few entries has one that is not finite or is too large."""
+    if not isinstance(X, np.ndarray):
+        checked_storage(X)
+        X = X.data[: X.nnz]
+    return not float(np.abs(X).max(initial=0)) <= LARGEST_VALUE
 
 
 def used_columns_of(X: Any) -> tuple[np.ndarray, Any]:
@@ -95,7 +102,7 @@ def indptr_from_counts(counts: np.ndarray) -> np.ndarray:
     return indptr
 
 
-class SparseMatrix(DesignMatrix):
+class SparseMatrix(CompiledMatrix):
     """A sparse design matrix in CSR form. Unlike a dense one, it stores its values already centred."""
 
     order = "F"
@@ -105,6 +112,7 @@ class SparseMatrix(DesignMatrix):
     def __init__(self, storage: Sparse, n_jobs: int | None, centre: np.ndarray | None = None) -> None:
         """Wrap `storage`, from which `centre` has already been subtracted."""
         self.storage = read_only_storage(storage)
+        self.dtype = np.dtype(np.float64) if storage.data is None else storage.data.dtype
         self.n_jobs = n_jobs
         self.has_intercept = bool(storage.one)
         self.n_rows = storage.n_rows
@@ -139,8 +147,8 @@ class SparseMatrix(DesignMatrix):
         indices = np.concatenate([X.indices[: self.n_entries], kept.astype(X.indices.dtype)])
         keys = np.zeros(2 ** (2 * len(indices)).bit_length(), np.int64)
         columns = np.empty(len(indices), np.intp)
-        columns = np.sort(columns[: collect_columns(indices, keys, columns)])
-        renumber_columns(columns, keys, np.empty(len(keys), indices.dtype), indices)
+        columns = np.sort(columns[: kernels.column_slots.collect_columns(indices, keys, columns)])
+        kernels.column_slots.renumber_columns(columns, keys, np.empty(len(keys), indices.dtype), indices)
         storage = X._replace(indices=indices[: self.n_entries], n_features=len(columns))
         return columns, type(self)(storage, self.n_jobs)
 
@@ -182,17 +190,17 @@ class SparseMatrix(DesignMatrix):
 
     def used_columns(self) -> np.ndarray:
         counts = np.zeros((1, self.n_features), np.uint64)
-        selection.count_columns(1, self.storage, counts)
+        kernels.selection.count_columns(1, self.storage, counts)
         return np.flatnonzero(counts)
 
     def transposed(self) -> Self:
         """Return the transpose in CSR form, by a parallel counting sort."""
         counts = np.zeros((self.block_count(1), self.n_features), np.uint64)
-        selection.count_columns(len(counts), self.storage, counts)
+        kernels.selection.count_columns(len(counts), self.storage, counts)
         out = empty_storage(self.storage, indptr_from_counts(counts.sum(axis=0)), self.n_rows)
         # Within a column, each block's entries follow those of the blocks before it.
         block_starts = counts.cumsum(axis=0) - counts + out.indptr[:-1]
-        selection.transpose(len(counts), self.storage, block_starts, out)
+        kernels.selection.transpose(len(counts), self.storage, block_starts, out)
         return type(self)(out, self.n_jobs)
 
     @cached_property
@@ -207,7 +215,7 @@ class SparseMatrix(DesignMatrix):
 
     def tile_shape(self, n_outputs: int) -> tuple[int, tuple[int, int]]:
         # The 16 extra entries keep blocks off each other's cache lines.
-        return TILE_ROWS, (1, padded(n_outputs) + 16)
+        return TILE_ROWS, (1, kernels.simd.padded(n_outputs) + 16)
 
     def packed_shape(self, n_outputs: int) -> tuple[int, ...]:
         return ((self.n_features + 1) * n_outputs,)
@@ -234,10 +242,10 @@ class SparseMatrix(DesignMatrix):
         n_blocks = block_count(SELECTION_COST * self.n_entries * len(rows) / max(1, self.n_rows), self.n_jobs)
         counts = np.zeros(len(rows), np.uint64)
         if len(columns):
-            selection.count_kept(n_blocks, self.storage, rows, new_index, counts)
+            kernels.selection.count_kept(n_blocks, self.storage, rows, new_index, counts)
         out = empty_storage(self.storage, indptr_from_counts(counts), len(columns))
         if out.indptr[-1]:
-            selection.take_sparse(n_blocks, self.storage, rows, new_index, out)
+            kernels.selection.take_sparse(n_blocks, self.storage, rows, new_index, out)
         taken = type(self)(out, self.n_jobs, self.centre[columns])
         taken.column_subset_of = (self, columns) if all_rows else None
         return taken

@@ -7,9 +7,9 @@ from copy import deepcopy
 from typing import Any, Self
 
 import numpy as np
-import scipy.sparse as sp
 
-from fastlogreg.compat import BaseEstimator, ClassifierMixin, NotFittedError
+from fastlogreg.compat import ClassifierMixin, NotFittedError
+from fastlogreg.deferred import is_sparse_matrix, sp
 from fastlogreg.design.prediction import predict_rows
 from fastlogreg.design.sparse_coef import with_dense_coef
 from fastlogreg.estimators.export import as_sklearn
@@ -21,8 +21,9 @@ from fastlogreg.inputs.arrays import check_matrix, check_offsets
 from fastlogreg.inputs.batch import check_batch
 from fastlogreg.inputs.containers import is_dask, is_frame
 from fastlogreg.inputs.labels import encode_known_labels
-from fastlogreg.kernels.link import LOG_PROBABILITIES, MARGINS, PROBABILITIES
+from fastlogreg.kernels.arguments import LOG_PROBABILITIES, MARGINS, PROBABILITIES
 from fastlogreg.messages import warn
+from fastlogreg.pickling import VersionedEstimator
 from fastlogreg.storage import model_file
 
 # Parameters that may hold any object. No prediction depends on them, so a model can be saved without them.
@@ -37,7 +38,7 @@ def is_learned(name: str) -> bool:
 
 def as_coefficients(coef: Any, intercept: Any) -> tuple[Any, np.ndarray]:
     """Return `coef_`, which may be CSR, and `intercept_` as float64, outputs × features and outputs."""
-    if type(coef) is not np.ndarray and sp.issparse(coef):
+    if type(coef) is not np.ndarray and is_sparse_matrix(coef):
         coef = coef.tocsr().astype(np.float64, copy=False)
     else:
         coef = np.array(coef, np.float64, copy=None, ndmin=2)
@@ -48,7 +49,7 @@ def as_coefficients(coef: Any, intercept: Any) -> tuple[Any, np.ndarray]:
     return coef, intercept if len(intercept) == n_outputs else intercept.repeat(n_outputs)
 
 
-class LinearClassifier(ClassifierMixin, BaseEstimator):
+class LinearClassifier(ClassifierMixin, VersionedEstimator):
     coef_: Any
     intercept_: Any
     classes_: np.ndarray
@@ -60,7 +61,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         Parameters
         ----------
         X : array, sparse matrix or data frame of shape (n_samples, n_features)
-            A Dask array or data frame gives a lazy Dask array.
+            A dict is one row, and a list of dicts is several. A Dask collection gives a lazy Dask array.
         offset : array of shape (n_samples,), or (n_samples, n_classes) with more than two classes
             Added to the scores. Required if the model was fitted with one.
         """
@@ -124,7 +125,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
             Becomes the loaded model's `metadata_`. None keeps the `metadata_` that this model has.
         """
         self._check_fitted()
-        kind = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("fastlogreg."))
+        kind = next(kind for kind in type(self).__mro__ if kind.__module__.partition(".")[0] == "fastlogreg")
         parameters = {name: getattr(self, name) for name in inspect.signature(kind).parameters}
         for name in DISPENSABLE_PARAMETERS:
             try:
@@ -231,7 +232,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
             self._check_width(X.shape[1], coef.shape[1])
             self._warn_if_names_are_lost(given, encoder)
             if type(coef) is not np.ndarray:
-                X, coef = with_dense_coef(X, coef, self.n_jobs)
+                X, coef = with_dense_coef(X, coef)
         offsets = check_offsets(offset, X.shape[0], len(intercept))
         return predict_rows(X, coef, intercept, offsets, kind, self.n_jobs)
 

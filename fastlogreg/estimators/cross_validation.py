@@ -1,17 +1,17 @@
 """The estimator that chooses its penalty by cross-validation."""
 
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
+from fastlogreg.caching import cached_property
 from fastlogreg.estimators.averaging import average_models, informative_folds
 from fastlogreg.estimators.classifier import is_learned
-from fastlogreg.estimators.diagnosis import warn_unless_converged
+from fastlogreg.estimators.diagnosis import warn_of_one_class, warn_unless_converged
 from fastlogreg.estimators.fitting import centred, fitted_attributes, fitting
 from fastlogreg.estimators.folds import splits
-from fastlogreg.estimators.path import at_Cs, check_Cs, check_storage, grid, path_settings
+from fastlogreg.estimators.path import alphas_of, at_Cs, check_storage, grid, path_settings, resolve_Cs
 from fastlogreg.estimators.routing import route, router_of
 from fastlogreg.estimators.scoring import (
     FROM_MARGINS,
@@ -23,24 +23,36 @@ from fastlogreg.estimators.scoring import (
     with_score_weights,
 )
 from fastlogreg.estimators.search import Fits, Search
-from fastlogreg.estimators.settings import PENALTIES, Settings, require, require_flags, require_one_of
+from fastlogreg.estimators.settings import (
+    PENALTIES,
+    Settings,
+    reciprocal,
+    require,
+    require_flags,
+    require_one_of,
+)
 from fastlogreg.estimators.summarising import Summarising
 from fastlogreg.estimators.used_columns import UsedColumns
 from fastlogreg.frames.encoder import Encoder
 from fastlogreg.inputs.arrays import check_weights
 from fastlogreg.inputs.batch import check_batch
+from fastlogreg.inputs.classes import is_one_class
 from fastlogreg.inputs.containers import refuse_dask
 from fastlogreg.inputs.outcomes import weighted_outcomes
 from fastlogreg.messages import listing, warn
 from fastlogreg.objective.penalised_loss import Objective
 from fastlogreg.objective.vectors import scatter
 from fastlogreg.paths.grid import count_harmless_columns
+from fastlogreg.pickling import public
 from fastlogreg.problem import make_problem
 from fastlogreg.solvers.driver import solve
 from fastlogreg.solvers.outcome import History, Result, Status
 from fastlogreg.solvers.plan import Request
 
+DEFAULT_CS = 10
 
+
+@public
 class LogisticRegressionCV(Summarising):
     """Logistic regression with `C` and `l1_ratio` chosen by cross-validation.
 
@@ -49,6 +61,8 @@ class LogisticRegressionCV(Summarising):
     Cs : int or array, default=10
         The values of C, or how many to spread over the range that matters for this data. Such a grid
         grows while the best value lies at its weak end.
+    alphas : int or array, default=None
+        In place of `Cs`: the values of 1 / C, or how many.
     l1_ratios : array, default=(0.0,)
         The values of `l1_ratio`.
     cv : int, splitter or iterable of (train, test) rows, default=None
@@ -75,8 +89,9 @@ class LogisticRegressionCV(Summarising):
 
     Attributes
     ----------
-    C_, l1_ratio_ : float
-    Cs_, l1_ratios_ : arrays
+    C_, alpha_, l1_ratio_ : float
+        `alpha_` is 1 / `C_`.
+    Cs_, alphas_, l1_ratios_ : arrays
     scores_, n_iter_ : arrays of shape (n_folds, n_l1_ratios, n_Cs)
     coefs_paths_ : array of shape (n_folds, n_l1_ratios, n_Cs, len(coef_), n_coefficients + fit_intercept)
     used_columns_, used_coefs_paths_ : arrays
@@ -89,11 +104,13 @@ class LogisticRegressionCV(Summarising):
 
     # Under metadata routing, it is the splitter that asks for groups.
     __metadata_request__fit = {"groups": False}
+    alphas: Any = None  # a default on the class, since pickles of 0.2.0 lack it
 
     def __init__(
         self,
         *,
-        Cs: Any = 10,
+        Cs: Any = DEFAULT_CS,
+        alphas: Any = None,
         l1_ratios: Any = (0.0,),
         cv: Any = None,
         scoring: Any = None,
@@ -117,6 +134,7 @@ class LogisticRegressionCV(Summarising):
         use_legacy_attributes: bool = False,
     ) -> None:
         self.Cs = Cs
+        self.alphas = alphas
         self.l1_ratios = l1_ratios
         self.cv = cv
         self.scoring = scoring
@@ -163,7 +181,7 @@ class LogisticRegressionCV(Summarising):
         """
         require_flags(self, "refit", "one_standard_error", "use_legacy_attributes")
         require(not self.use_legacy_attributes, "use_legacy_attributes", True, "False")
-        Cs = check_Cs(self.Cs)
+        Cs = resolve_Cs(self.Cs, self.alphas, DEFAULT_CS)
         ratios = self._l1_ratios()
         scorer = scorer_of("neg_log_loss" if self.scoring is None else self.scoring)
         settings = path_settings(self, Cs, ratios[0])
@@ -187,13 +205,15 @@ class LogisticRegressionCV(Summarising):
             if isinstance(Cs, int):
                 search.grow(fits)
             self._warn_of_folds(fits, used)
-            chosen, result = self._final_fit(fits, used, ratios, history)
+            chosen, alpha, result = self._final_fit(fits, used, ratios, history)
 
         attributes = fitted_attributes(used.problem, result, history)
         attributes |= {
             "C_": chosen.C,
+            "alpha_": alpha,
             "l1_ratio_": chosen.l1_ratio,
             "Cs_": fits.Cs,
+            "alphas_": alphas_of(fits.Cs, self.alphas),
             "l1_ratios_": ratios,
             "scores_": fits.scores,
             "n_iter_": fits.n_iter,
@@ -210,8 +230,21 @@ class LogisticRegressionCV(Summarising):
                 "used_coefs_paths_": paths,
             }
         self._adopt(attributes)
+        warn_of_one_class(whole)
         used.warn_unless_converged(result, self.max_iter)
         return self
+
+    @cached_property
+    def alpha_(self) -> float:
+        """`fit` sets this. A model that version 0.2.0 stored has only `C_`."""
+        self._check_fitted()
+        return float(reciprocal(self.C_))
+
+    @cached_property
+    def alphas_(self) -> np.ndarray:
+        """`fit` sets this. A model that version 0.2.0 stored has only `Cs_`."""
+        self._check_fitted()
+        return reciprocal(self.Cs_)
 
     @cached_property
     def coefs_paths_(self) -> np.ndarray:
@@ -283,8 +316,9 @@ class LogisticRegressionCV(Summarising):
             else:
                 used.warn_unless_converged(result, self.max_iter, where)
         is_learned_in_a_fold = fits.has_class[fits.has_class.sum(axis=1) >= 2].any(axis=0)
-        is_lost = (used.problem.loss.class_totals > 0) & ~is_learned_in_a_fold
-        if not self.refit and is_lost.any():
+        totals = used.problem.loss.class_totals
+        is_lost = (totals > 0) & ~is_learned_in_a_fold
+        if not self.refit and is_lost.any() and not is_one_class(totals):
             warn(
                 f"No fold learned to tell the classes [{listing(used.problem.classes[is_lost].tolist())}] "
                 "from others, so the average of the folds cannot. Use refit=True, or other folds."
@@ -292,21 +326,31 @@ class LogisticRegressionCV(Summarising):
 
     def _final_fit(
         self, fits: Fits, used: UsedColumns, ratios: np.ndarray, history: History
-    ) -> tuple[Settings, Result]:
-        """Return the chosen settings, and the folds' average or the fit that starts from it."""
+    ) -> tuple[Settings, float, Result]:
+        """Return the chosen settings and alpha, and the folds' average or the fit that starts from it."""
         loss = used.problem.loss
         folds = informative_folds(fits.has_class)
         ratio_index, C_index = self._choose(fits, folds)
-        C = float(fits.Cs[C_index].mean())  # of one value, or of each fold's own best
+        C, alpha = self._C_and_alpha(fits.Cs, C_index)
         settings = replace(used.settings, C=C, l1_ratio=float(ratios[ratio_index].mean()))
         objective = Objective.of(loss, settings.penalty(used.problem))
         mean = average_models(fits.paths[folds, ratio_index, C_index], fits.has_class[folds])
         coef = objective.penalty.clip(centred(loss, mean[:, :-1], mean[:, -1]))
         if self.refit:
-            return settings, solve(objective, coef, settings.stop, Request(settings.solver), history)
+            return settings, alpha, solve(objective, coef, settings.stop, Request(settings.solver), history)
         result = Result(coef, objective.evaluate(coef).value, Status.ESTIMATED, "average")
         history.record([result.value])
-        return settings, result
+        return settings, alpha, result
+
+    def _C_and_alpha(self, Cs: np.ndarray, index: Any) -> tuple[float, float]:
+        """Return both at one position of the grid. Of one for each fold, average the kind that was given."""
+        C = float(Cs[index].mean())
+        alpha = float(alphas_of(Cs, self.alphas)[index].mean())
+        if np.ndim(index) == 0:
+            return C, alpha
+        if self.alphas is None:
+            return C, float(reciprocal(C))
+        return float(reciprocal(alpha)), alpha
 
     def _choose(self, fits: Fits, folds: np.ndarray) -> tuple[Any, Any]:
         """Return positions among the l1_ratios and the Cs: one pair for all, or one for each of `folds`."""

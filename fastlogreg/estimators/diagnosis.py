@@ -1,10 +1,11 @@
-"""The warning for a fit that has not converged, with its cause in the user's terms."""
+"""The warnings for a fit that has not converged or has only one class, with the cause in the user's terms."""
 
 import numpy as np
 
 from fastlogreg.compat import ConvergenceWarning
 from fastlogreg.design.centring import shifted
 from fastlogreg.estimators.settings import coefficient_names
+from fastlogreg.inputs.classes import is_one_class
 from fastlogreg.messages import listing, warn
 from fastlogreg.problem import Problem
 from fastlogreg.solvers.outcome import Result, Status
@@ -13,14 +14,31 @@ from fastlogreg.solvers.outcome import Result, Status
 SAME_ENTRY = 1e-6
 
 
+def warn_of_one_class(problem: Problem) -> None:
+    """Warn if all the weight lies in one class."""
+    totals = problem.loss.class_totals
+    if not is_one_class(totals):
+        return
+    if problem.loss.has_intercept:
+        effect = "The model predicts it for every row."
+    else:
+        effect = "Without an intercept, the model favours it only as far as the columns and penalty allow."
+    warn(
+        f"Only one class has any weight: {problem.classes.tolist()[totals.argmax()]!r}. "
+        f"sample_weight or class_weight is zero for all rows of the others. {effect}"
+    )
+
+
 def warn_unless_converged(problem: Problem, result: Result, max_iter: int, where: str = "") -> None:
     if not result.has_failed:
         return
     if result.status is Status.SEPARATED:
+        if is_one_class(problem.loss.class_totals):  # no column is to blame; see `warn_of_one_class`
+            return
         cause = (
             "there is no finite optimum, because of perfect separation of some rows' classes by the columns "
             f"[{listing(separating_names(problem, result.culprits))}]. "
-            "Add a penalty (a finite C), or drop or merge those columns."
+            "Add a penalty (a finite C, or an alpha above 0), or drop or merge those columns."
         )
     elif result.status is Status.UNREPRESENTABLE:
         names = coefficient_names(problem.encoder, problem.loss.n_features)

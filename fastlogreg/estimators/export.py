@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastlogreg.estimators.settings import Settings
+from fastlogreg.estimators.settings import Settings, reciprocal
 
 
 def as_sklearn(model: Any, coef: np.ndarray, intercept: np.ndarray, settings: Settings) -> Any:
@@ -16,7 +16,11 @@ def as_sklearn(model: Any, coef: np.ndarray, intercept: np.ndarray, settings: Se
         raise ValueError("This model was fitted with an offset, which scikit-learn's estimator cannot take.")
     shared = ("fit_intercept", "class_weight", "tol", "max_iter", "random_state")
     l1_ratio = settings.l1_ratio
-    twin = LogisticRegression(C=settings.C, l1_ratio=l1_ratio, solver="saga" if l1_ratio else "lbfgs")
+    twin = LogisticRegression(l1_ratio=l1_ratio, solver="saga" if l1_ratio else "lbfgs")
+    if hasattr(twin, "alpha"):  # scikit-learn 1.10 added it, and deprecated C
+        twin.alpha = alpha_in_force(model, settings)
+    else:
+        twin.C = settings.C
     twin.set_params(**{name: copy.deepcopy(getattr(model, name)) for name in shared})
     twin.coef_, twin.intercept_, twin.classes_ = coef.copy(), intercept.copy(), np.array(model.classes_)
     twin.n_features_in_ = coef.shape[1]
@@ -27,3 +31,9 @@ def as_sklearn(model: Any, coef: np.ndarray, intercept: np.ndarray, settings: Se
     if hasattr(model, "feature_names_in_"):
         twin.feature_names_in_ = np.array(model.feature_names_in_)
     return twin
+
+
+def alpha_in_force(model: Any, settings: Settings) -> float:
+    """Return 1 / C, as the model has it if it does: inverting a number twice can change its last digit."""
+    own = getattr(model, "alpha_", getattr(model, "alpha", None))
+    return float(reciprocal(settings.C) if own is None or np.isinf(settings.C) else own)

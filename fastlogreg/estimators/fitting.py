@@ -7,13 +7,10 @@ from typing import Any
 import numpy as np
 
 from fastlogreg.design.centring import shifted
-from fastlogreg.kernels.threads import serial_blas
+from fastlogreg.kernels.blas import SERIAL_PRODUCTS, serial_blas
 from fastlogreg.objective.interface import Loss
 from fastlogreg.problem import Problem
 from fastlogreg.solvers.outcome import History, Result, Status
-
-# Below this many entries of X and coefficients, BLAS starts no threads, and limiting it would cost more.
-SMALL_FIT_ENTRIES, SMALL_FIT_COEFFICIENTS = 50_000, 64
 
 
 def centred(loss: Loss, coef: np.ndarray, intercept: np.ndarray) -> np.ndarray:
@@ -29,7 +26,7 @@ def uncentred(loss: Loss, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def fitting(loss: Loss, verbose: int = 0) -> AbstractContextManager[History]:
     """Return the surroundings of a solve: BLAS held to one thread, and a progress bar if `verbose`."""
-    is_small = loss.n_entries <= SMALL_FIT_ENTRIES and loss.n_coefficients <= SMALL_FIT_COEFFICIENTS
+    is_small = max(loss.n_rows, loss.n_coefficients) * loss.n_coefficients**2 <= SERIAL_PRODUCTS
     return nullcontext(History(loss)) if is_small and not verbose else watched_history(loss, verbose)
 
 

@@ -117,7 +117,12 @@ def training_fold(
     encoder = fold_encoder(X, learned, settings.reading, weights)
     matrix = encoder.learn_transform(X, weights, settings.reading.drop_reference)
     loss = MemoryLoss.of(
-        check_matrix(matrix), loss.target, len(whole.classes), loss.has_intercept, settings.reading.n_jobs
+        check_matrix(matrix),
+        loss.target,
+        loss.n_classes,
+        loss.has_intercept,
+        loss.design.n_jobs,
+        by_size=True,
     )
     loss.meter = whole.loss.meter
 

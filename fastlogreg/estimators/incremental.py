@@ -5,12 +5,12 @@ from operator import is_, itemgetter
 from typing import Any, Self
 
 import numpy as np
-import scipy.sparse as sp
 
-from fastlogreg.design.sparse import check_structure, used_columns_of
+from fastlogreg.deferred import is_sparse_matrix
+from fastlogreg.design.sparse import has_bad_value, used_columns_of
 from fastlogreg.estimators.classifier import LinearClassifier, as_coefficients
 from fastlogreg.estimators.settings import Settings, is_number, require, schedule_of
-from fastlogreg.estimators.streaming import ScalingMoments, Setup, Stream, stream_from
+from fastlogreg.estimators.streaming import ScalingMoments, Setup, Stream, stream_from, unpickled
 from fastlogreg.frames.encoder import Encoder
 from fastlogreg.inputs.arrays import check_matrix, check_offsets
 from fastlogreg.inputs.batch import check_batch
@@ -23,7 +23,7 @@ from fastlogreg.online.learner import Learner
 from fastlogreg.online.stream_batch import Batch
 from fastlogreg.problem import Reading, check_size
 
-# With `half_life`, these are what `partial_fit` depends on. They are checked again only if one is replaced.
+# `partial_fit` depends on these, `alpha` and `half_life`. They are checked again only if one is replaced.
 parameters_in = itemgetter(
     "penalty",
     "C",
@@ -68,6 +68,7 @@ class OnlineClassifier(LinearClassifier):
 
     coef_: Any = FromStream()
     intercept_: Any = FromStream()
+    alpha: float | None = None  # a default on the class, since pickles of 0.2.0 lack it
     half_life: float | None = None  # a default on the class, since pickles of 0.2.0 lack it
     n_features_in_: int
     _stream: Stream
@@ -106,7 +107,7 @@ class OnlineClassifier(LinearClassifier):
             refuse_dask(X, "partial_fit", "Use `fit`, or pass one computed block at a time.")
         known = self.__dict__.copy()
         has_begun = "_stream" in known or "coef_" in known
-        parameters = (self.half_life, *parameters_in(known))
+        parameters = (self.alpha, self.half_life, *parameters_in(known))
         parameters_are_checked = (
             "_stream" in known and "_checked" in known and all(map(is_, parameters, known["_checked"]))
         )
@@ -262,11 +263,10 @@ class OnlineClassifier(LinearClassifier):
                     encoder,
                 )
         width = stream.learner.n_features
-        if not encoder and sp.issparse(X) and X.format == "csr" and 0 < LOOK_UP_COST * X.nnz < width:
+        if not encoder and is_sparse_matrix(X) and X.format == "csr" and 0 < LOOK_UP_COST * X.nnz < width:
             X = check_matrix(X)
             self._check_width(X.shape[1], width)
-            _, _, has_bad_values = check_structure(X, self.n_jobs)
-            if not has_bad_values:  # whose error must give the caller's column
+            if not has_bad_value(X):  # whose error must give the caller's column
                 features, X = used_columns_of(X)
                 return X, *as_coefficients(*stream.read_features(features)), None
         return X, *stream.read(), encoder
@@ -319,10 +319,16 @@ class OnlineClassifier(LinearClassifier):
         state = dict(super(OnlineClassifier, model).__getstate__())
         if "_stream" not in state:
             return state | model._fit_state()
-        if not sp.issparse(state.get("coef_")) and not model._was_edited(state["_stream"]):
+        if not is_sparse_matrix(state.get("coef_")) and not model._was_edited(state["_stream"]):
             for name in COEFFICIENTS:
                 state.pop(name, None)
-        return state
+        state.pop("_checked", None)
+        return state | {"_stream": state["_stream"].pickled()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if isinstance(stream := state.get("_stream"), dict):
+            self._stream = unpickled(stream, state.get("encoder_"))
 
 
 def stream_start(loss: Loss, settings: Settings) -> dict[str, Any]:

@@ -5,21 +5,23 @@ from typing import Any, Self
 
 import numpy as np
 
-from fastlogreg.estimators.diagnosis import warn_unless_converged
+from fastlogreg.estimators.diagnosis import warn_of_one_class, warn_unless_converged
 from fastlogreg.estimators.fitting import centred, fitted_attributes, fitting
 from fastlogreg.estimators.incremental import OnlineClassifier, stream_start
-from fastlogreg.estimators.settings import Settings, require, resolve_penalty
+from fastlogreg.estimators.settings import DEFAULT_C, Settings, require, resolve_penalty
 from fastlogreg.estimators.summarising import Summarising
 from fastlogreg.frames.encoder import Encoder
 from fastlogreg.inputs.containers import is_dask
 from fastlogreg.objective.penalised_loss import Objective
 from fastlogreg.out_of_core.first_pass import read_batches
 from fastlogreg.out_of_core.sources import read_source
+from fastlogreg.pickling import public
 from fastlogreg.problem import Problem
 from fastlogreg.solvers.driver import solve
 from fastlogreg.solvers.plan import Request
 
 
+@public
 class LogisticRegression(Summarising, OnlineClassifier):
     """Binary or multinomial logistic regression that reaches the optimum, or warns.
 
@@ -29,9 +31,11 @@ class LogisticRegression(Summarising, OnlineClassifier):
     Parameters
     ----------
     penalty : {"auto", "l1", "l2", "elasticnet", None}, default="auto"
-        "auto" follows `l1_ratio`, and the others override it. None also overrides `C`.
+        "auto" follows `l1_ratio`, and the others override it. None also overrides `C` and `alpha`.
     C : float, default=1.0
         The inverse of the penalty's strength; `np.inf` means no penalty.
+    alpha : float, default=None
+        The penalty's strength, 1 / C; 0 means no penalty. If it is given, `C` must stay at its default.
     l1_ratio : float, default=0.0
         From 0 for L2 to 1 for L1.
     fit_intercept : bool, default=True
@@ -50,7 +54,7 @@ class LogisticRegression(Summarising, OnlineClassifier):
     verbose : int, default=0
         Above 0, show a progress bar.
     n_jobs : int, default=None
-        Threads. None and -1 mean every core that this process may use.
+        Threads. -1 means every core that this process may use, and None as many as the host's limits allow.
     penalty_factor : array or dict, default=None
         Multiplies each column's penalty; 0 leaves it free. A dict goes by column or coefficient name.
     bounds : (lower, upper) or dict of such pairs, default=None
@@ -90,7 +94,8 @@ class LogisticRegression(Summarising, OnlineClassifier):
         self,
         penalty: str | None = "auto",
         *,
-        C: float = 1.0,
+        C: float = DEFAULT_C,
+        alpha: float | None = None,
         l1_ratio: float | None = 0.0,
         fit_intercept: bool = True,
         class_weight: Any = None,
@@ -113,6 +118,7 @@ class LogisticRegression(Summarising, OnlineClassifier):
     ) -> None:
         self.penalty = penalty
         self.C = C
+        self.alpha = alpha
         self.l1_ratio = l1_ratio
         self.fit_intercept = fit_intercept
         self.class_weight = class_weight
@@ -174,7 +180,7 @@ class LogisticRegression(Summarising, OnlineClassifier):
         )
 
     def _settings(self) -> Settings:
-        return Settings.of(self, *resolve_penalty(self.penalty, self.C, self.l1_ratio))
+        return Settings.of(self, *resolve_penalty(self.penalty, self.C, self.l1_ratio, self.alpha))
 
     def _fit(self, problem: Problem, settings: Settings) -> Self:
         with fitting(problem.loss, self.verbose) as history:
@@ -184,6 +190,7 @@ class LogisticRegression(Summarising, OnlineClassifier):
             )
             left_for_stream = stream_start(problem.loss, settings)
             self._adopt(fitted_attributes(problem, result, history) | left_for_stream)
+        warn_of_one_class(problem)
         warn_unless_converged(problem, result, self.max_iter)
         return self
 

@@ -1,18 +1,30 @@
 """The regularization path."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
+from fastlogreg.caching import cached_property
+from fastlogreg.deferred import sp
 from fastlogreg.estimators.fitting import fitting, uncentred
 from fastlogreg.estimators.logistic import LogisticRegression
-from fastlogreg.estimators.settings import Settings, coefficient_names, is_whole, require, resolve_penalty
+from fastlogreg.estimators.settings import (
+    Settings,
+    coefficient_names,
+    is_whole,
+    reciprocal,
+    refuse_both,
+    require,
+    resolve_penalty,
+)
 from fastlogreg.estimators.used_columns import UsedColumns
 from fastlogreg.inference.likelihood import saturated_loss
+from fastlogreg.inputs.classes import require_two_classes
 from fastlogreg.out_of_core.sources import read_source
 from fastlogreg.paths.continuation import Path
 from fastlogreg.paths.grid import spread, useful_ranges
@@ -22,6 +34,7 @@ from fastlogreg.solvers.plan import Request
 
 # A larger count is a slip, such as a value of C given as the number of them.
 MOST_CS = 100_000
+DEFAULT_PATH_CS = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +43,8 @@ class RegularizationPath:
 
     Attributes
     ----------
-    Cs : array of shape (n_Cs,)
+    Cs, alphas : arrays of shape (n_Cs,)
+        Each alpha is 1 / C.
     coefs : array of shape (n_Cs, n_coefficients)
         Sparse (CSR) if there is an L1 penalty, or if most columns of a wide sparse X are empty.
         With more than two classes, a row holds each class's coefficients in turn.
@@ -42,6 +56,7 @@ class RegularizationPath:
     """
 
     Cs: np.ndarray
+    alphas: np.ndarray
     coefs: Any
     intercepts: np.ndarray
     n_nonzero: np.ndarray
@@ -61,8 +76,9 @@ def regularization_path(
     X: Any,
     y: Any,
     l1_ratio: float = 1.0,
-    Cs: Any = 100,
+    Cs: Any = DEFAULT_PATH_CS,
     *,
+    alphas: Any = None,
     sample_weight: Any = None,
     offset: Any = None,
     trials: Any = None,
@@ -79,17 +95,23 @@ def regularization_path(
     Cs : int or array, default=100
         The values of C, or how many to spread over the range that matters for this data. With an L1
         penalty that range starts where the first coefficient enters.
+    alphas : int or array, default=None
+        In place of `Cs`: the values of 1 / C, or how many.
     **params
         Other parameters of `LogisticRegression`, such as `standardize`, `bounds` or `tol`.
     """
-    if clashing := sorted(params.keys() & {"C", "penalty", "warm_start"}):
-        raise ValueError(f"regularization_path takes no {clashing}: its penalty is set by Cs and l1_ratio.")
-    model, Cs = LogisticRegression(**params), check_Cs(Cs)
+    if clashing := sorted(params.keys() & {"C", "alpha", "penalty", "warm_start"}):
+        raise ValueError(
+            f"regularization_path takes no {clashing}: its penalty is set by Cs or alphas, and l1_ratio."
+        )
+    model = LogisticRegression(**params)
+    Cs = resolve_Cs(Cs, alphas, DEFAULT_PATH_CS)
     settings = path_settings(model, Cs, resolve_penalty("auto", 1.0, l1_ratio)[1])
     used = UsedColumns.of(read_source(X, y, settings.reading, sample_weight, offset, trials), settings)
     problem = used.problem
     settings = used.settings
     loss = problem.loss
+    require_two_classes(problem.classes, loss.class_totals)
     sparse = settings.l1_ratio > 0 or used.columns is not None
     coefs: list[Any] = []
     intercepts, losses, converged, failure = [], [], [], None
@@ -115,6 +137,7 @@ def regularization_path(
     table: Any = stacked(coefs, loss.n_outputs * width) if sparse else np.array(coefs)
     return RegularizationPath(
         Cs,
+        alphas_of(Cs, alphas),
         table,
         np.array(intercepts)[given],
         np.diff(table.indptr) if sparse else np.count_nonzero(table, axis=1),
@@ -142,15 +165,35 @@ def stacked(lines: list[tuple[np.ndarray, np.ndarray]], width: int) -> sp.csr_ar
     return sp.csr_array((np.concatenate(values), np.concatenate(columns), starts), (len(lines), width))
 
 
-def check_Cs(Cs: Any) -> int | np.ndarray:
-    expected = f"a count from 1 to {MOST_CS:,}, or a list of positive numbers"
-    if is_whole(Cs):
-        require(1 <= Cs <= MOST_CS, "Cs", Cs, expected)
-        return int(Cs)
-    values = np.asarray(Cs)
+def resolve_Cs(Cs: Any, alphas: Any, default_Cs: int) -> int | np.ndarray:
+    """Return the values of C, or how many there are to be, from whichever of the two parameters is given."""
+    if alphas is None:
+        return check_grid("Cs", Cs, "positive numbers", lambda values: values > 0)
+    refuse_both("alphas", alphas, "Cs", Cs, default_Cs)
+    checked = check_grid(
+        "alphas", alphas, "finite numbers of at least 0", lambda values: np.isfinite(values) & (values >= 0)
+    )
+    return checked if isinstance(checked, int) else reciprocal(checked)
+
+
+def check_grid(
+    name: str, given: Any, kind: str, is_valid: Callable[[np.ndarray], np.ndarray]
+) -> int | np.ndarray:
+    """Return a parameter that is either a count, or a list of numbers of this kind."""
+    expected = f"a count from 1 to {MOST_CS:,}, or a list of {kind}"
+    if is_whole(given):
+        require(1 <= given <= MOST_CS, name, given, expected)
+        return int(given)
+    values = np.asarray(given)
     numbers = values.ndim == 1 and 1 <= values.size <= MOST_CS and values.dtype.kind in "iuf"
-    require(numbers and (values > 0).all(), "Cs", Cs, expected)
+    require(numbers and is_valid(values).all(), name, given, expected)
     return values.astype(np.float64)
+
+
+def alphas_of(Cs: np.ndarray, given_alphas: Any) -> np.ndarray:
+    """Return 1 / C for each C. Listed alphas are kept, since inverting twice can change the last digit."""
+    is_listed = not (given_alphas is None or is_whole(given_alphas))
+    return np.asarray(given_alphas).astype(np.float64) if is_listed else reciprocal(Cs)
 
 
 def check_storage(n_numbers: int, remedy: str = "Use fewer values of C, or fewer columns.") -> None:

@@ -4,20 +4,20 @@ import sys
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
+from fastlogreg.deferred import is_sparse_matrix
 from fastlogreg.inputs.containers import as_array, is_frame, is_record_batch
 
 
 def take_rows(values: Any, rows: np.ndarray) -> Any:
     """Return these rows, by position, of a data frame, a pandas Series, a list or any matrix."""
+    if isinstance(values, list | tuple):  # an array would turn numbers that stand beside text into text
+        return [values[row] for row in rows.tolist()]
     if is_frame(values):
         return take_frame_rows(values, rows)
     if hasattr(values, "iloc"):
         return values.iloc[rows]
-    if isinstance(values, list | tuple):  # an array would turn numbers that stand beside text into text
-        return [values[row] for row in rows.tolist()]
-    return values.tocsr()[rows] if sp.issparse(values) else as_array(values, "X")[rows]
+    return values.tocsr()[rows] if is_sparse_matrix(values) else as_array(values, "X")[rows]
 
 
 def take_frame_rows(X: Any, rows: np.ndarray) -> Any:

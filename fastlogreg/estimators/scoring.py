@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy.special import expit, log_softmax, softmax
 
 from fastlogreg.compat import HAS_SKLEARN
+from fastlogreg.deferred import special
 from fastlogreg.design.prediction import predict_rows
 from fastlogreg.estimators.logistic import LogisticRegression
 from fastlogreg.estimators.rows import take_metadata, take_rows
@@ -18,7 +18,7 @@ from fastlogreg.estimators.used_columns import UsedColumns
 from fastlogreg.functions import elementwise
 from fastlogreg.inputs.arrays import check_weights
 from fastlogreg.inputs.outcomes import Outcomes
-from fastlogreg.kernels.link import MARGINS
+from fastlogreg.kernels.arguments import MARGINS
 from fastlogreg.metrics import roc_auc
 from fastlogreg.problem import Problem
 
@@ -53,7 +53,7 @@ def neg_log_loss(margins: np.ndarray, truth: HeldOut) -> float:
     if margins.shape[1] == 1:
         logs = elementwise(margins[:, 0] * (2.0 * truth.codes - 1), logarithm=True, n_jobs=1)
     else:
-        logs = log_softmax(margins, axis=1)[np.arange(len(margins)), truth.codes]
+        logs = special.log_softmax(margins, axis=1)[np.arange(len(margins)), truth.codes]
     return truth.mean(np.maximum(logs, LEAST_LOG_PROBABILITY))
 
 
@@ -63,8 +63,8 @@ def share_correct(margins: np.ndarray, truth: HeldOut) -> float:
 
 def neg_brier_score(margins: np.ndarray, truth: HeldOut) -> float:
     if margins.shape[1] == 1:
-        return -truth.mean((expit(margins[:, 0]) - truth.codes) ** 2)
-    errors = softmax(margins, axis=1)
+        return -truth.mean((special.expit(margins[:, 0]) - truth.codes) ** 2)
+    errors = special.softmax(margins, axis=1)
     errors[np.arange(len(errors)), truth.codes] -= 1
     return -truth.mean((errors**2).sum(axis=1))
 

@@ -26,6 +26,7 @@ SKLEARN_SOLVERS = (
     "newton-cd-gram",
 )
 PENALTIES = ("auto", "l1", "l2", "elasticnet")
+DEFAULT_C = 1.0
 
 
 def require(holds: Any, name: str, value: Any, expected: str) -> None:
@@ -52,15 +53,43 @@ def is_whole(value: Any) -> bool:
     return isinstance(value, int | Integral)
 
 
-def resolve_penalty(penalty: str | None, C: float, l1_ratio: float | None) -> tuple[float, float]:
-    """The `C` and `l1_ratio` that a `penalty` leaves in force."""
+def reciprocal(values: Any) -> Any:
+    """Turn values of C into values of alpha, or back. Zero and infinity stand for each other."""
+    if type(values) is float and values > 0:  # a small fit would notice the cost of NumPy's way
+        return 1 / values
+    with np.errstate(divide="ignore", over="ignore"):
+        return 1 / np.abs(values, dtype=np.float64)  # so that -0.0 is zero too
+
+
+def refuse_both(name: str, value: Any, inverse_name: str, inverse: Any, default: float) -> None:
+    """Raise ValueError if C or Cs was changed from its default although alpha or alphas is given.
+
+    Only the value can show that. `clone` passes every parameter, and a stored model holds the plain default.
+    """
+    if not (is_number(inverse) and inverse == default):
+        raise ValueError(
+            f"Set either {name!r} or {inverse_name!r}, but not both: alpha is 1 / C. Got {name}={value!r} "
+            f"and {inverse_name}={inverse!r}. Leave {name} at None, or {inverse_name} at {default}."
+        )
+
+
+def resolve_penalty(
+    penalty: str | None, C: float, l1_ratio: float | None, alpha: float | None = None
+) -> tuple[float, float]:
+    """Return the `C` and `l1_ratio` that `penalty` and `alpha` leave in force."""
     require_one_of((*PENALTIES, None), "penalty", penalty)
+    if alpha is not None:
+        refuse_both("alpha", alpha, "C", C, DEFAULT_C)
+        require(is_number(alpha) and 0 <= alpha < np.inf, "alpha", alpha, "None or finite and at least 0")
+        C = reciprocal(float(alpha))
     require(is_number(C) and C > 0, "C", C, "a positive number, or np.inf for no penalty")
     require(
         l1_ratio is None or (is_number(l1_ratio) and 0 <= l1_ratio <= 1), "l1_ratio", l1_ratio, "from 0 to 1"
     )
     if penalty is None:
-        if C not in (1, np.inf) or l1_ratio:
+        if alpha:
+            warn("Setting penalty=None will ignore the alpha and l1_ratio parameters.")
+        elif C not in (DEFAULT_C, np.inf) or l1_ratio:
             warn("Setting penalty=None will ignore the C and l1_ratio parameters.")
         return np.inf, 0.0
     if penalty == "elasticnet" and l1_ratio is None:

@@ -7,11 +7,11 @@ lock only to adopt it.
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
+from fastlogreg.caching import cached_property
 from fastlogreg.estimators.settings import Settings
 from fastlogreg.frames.encoder import Encoder
 from fastlogreg.objective.interface import Loss
@@ -19,7 +19,11 @@ from fastlogreg.objective.penalty import Penalty
 from fastlogreg.objective.vectors import scatter
 from fastlogreg.online.learner import Learner, Options, Update
 from fastlogreg.online.stream_batch import Batch, concatenate_batches
-from fastlogreg.problem import Problem
+from fastlogreg.problem import Problem, Reading
+from fastlogreg.solvers.tolerance import Stop
+
+# The fields of `Settings` from which a penalty is built.
+PENALTY_SETTINGS = ("C", "l1_ratio", "penalty_factor", "bounds", "standardize")
 
 
 class ScalingMoments(NamedTuple):
@@ -122,7 +126,7 @@ class Stream:
         update = None
         min_rows = self.learner.min_rows(setup.options)
         if not batch.weight:
-            batch.checked_matrix()
+            batch.check()
         elif waiting or len(batch.labels) < min_rows:
             waiting = (*waiting, batch.checked_copy())
             n_waiting += len(batch.labels)
@@ -142,6 +146,7 @@ class Stream:
         return adopt
 
     def learn(self, batch: Batch, setup: Setup) -> tuple[Update, Setup]:
+        batch = batch._replace(is_early=self.learner.stays_small(batch))
         setup = setup.including(batch)
         return self.learner.update(batch, setup.options), setup
 
@@ -195,12 +200,25 @@ class Stream:
         learner.commit(update)
         return {"learner": learner.to_state(), "moments": setup.moments._asdict()}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        setup = self.setup
+    def pickled(self) -> dict[str, Any]:
+        """Return the whole state as plain values, with the parameters of the last batch, for `unpickled`."""
         with self.lock:
-            state = {"learner": self.learner.to_state(), "moments": setup.moments._asdict()}
-            waiting = [batch._asdict() for batch in self.waiting]
-        return stream_from, (state, setup.settings, setup.encoder, setup.half_life, setup.batch_size, waiting)
+            setup = self.setup
+            return {
+                "learner": self.learner.to_state(),
+                "moments": setup.moments._asdict(),
+                "waiting": [batch.to_state() for batch in self.waiting],
+                "penalty": {name: getattr(setup.settings, name) for name in PENALTY_SETTINGS},
+                "half_life": setup.half_life,
+                "batch_size": setup.batch_size,
+            }
+
+
+def unpickled(state: dict[str, Any], encoder: Encoder | None) -> Stream:
+    """Rebuild a stream. Its settings serve only to read it, since the next batch checks the model's anew."""
+    reading = Reading(fit_intercept=state["learner"]["has_intercept"])
+    settings = Settings(solver="auto", stop=Stop(0.0, 0), reading=reading, **state["penalty"])
+    return stream_from(state, settings, encoder, state["half_life"], state["batch_size"], state["waiting"])
 
 
 def stream_from(
@@ -211,6 +229,6 @@ def stream_from(
     batch_size: int | None,
     waiting: list[dict[str, Any]],
 ) -> Stream:
-    """Rebuild a stream from plain values. Pickles name this function, and call it with these arguments."""
+    """Rebuild a stream from plain values."""
     setup = Setup(settings, encoder, ScalingMoments(**state["moments"]), half_life, batch_size)
-    return Stream(Learner.from_state(state["learner"]), setup, tuple(Batch(**batch) for batch in waiting))
+    return Stream(Learner.from_state(state["learner"]), setup, tuple(map(Batch.from_state, waiting)))

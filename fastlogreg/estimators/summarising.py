@@ -11,6 +11,7 @@ from fastlogreg.estimators.settings import Settings, coefficient_names, require,
 from fastlogreg.inference.analysis import summarise
 from fastlogreg.inference.observations import Observations
 from fastlogreg.inference.summary import Summary
+from fastlogreg.inputs.classes import require_two_classes
 from fastlogreg.messages import warn
 from fastlogreg.objective.interface import HESSIAN_LIMIT
 from fastlogreg.problem import Problem, Reading
@@ -67,6 +68,7 @@ class Summarising(LinearClassifier):
         base = base_position(base_class, classes.tolist())
 
         problem = data.problem
+        require_two_classes(problem.classes, problem.loss.class_totals)
         if data.has_trials_as_frequencies:
             warn(
                 "Frequency weights say that each fraction in y was observed that many times. If they are the "

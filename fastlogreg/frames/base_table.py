@@ -6,13 +6,13 @@ from collections.abc import Iterable, Sequence
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from functools import cached_property
 from numbers import Real
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
+from fastlogreg.caching import cached_property
+from fastlogreg.deferred import is_sparse_matrix
 from fastlogreg.inputs.containers import as_array
 
 # A categorical column: each row's index into a list of values. As read from a table, the list starts with
@@ -98,7 +98,7 @@ class ArrayTable(Table):
     """Reads a two-dimensional array, or a list of rows."""
 
     def __init__(self, X: Any) -> None:
-        if sp.issparse(X):
+        if is_sparse_matrix(X):
             raise ValueError("An Encoder does not read sparse matrices. Pass them straight to the model.")
         array = np.array(X, dtype=object) if isinstance(X, list | tuple) else as_array(X, "X")
         if array.ndim != 2:

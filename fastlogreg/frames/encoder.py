@@ -1,52 +1,51 @@
 """The Encoder: how a data frame's columns become a model's features."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
-from dataclasses import fields, replace
 from numbers import Real
 from operator import is_
 from typing import Any, Self
 
 import numpy as np
-import scipy.sparse as sp
 
-from fastlogreg.compat import BaseEstimator, NotFittedError, TransformerMixin
+from fastlogreg.compat import NotFittedError, TransformerMixin
+from fastlogreg.deferred import is_sparse_matrix, sp
 from fastlogreg.design.dense import DenseMatrix
 from fastlogreg.frames.base_table import Kind, Table
 from fastlogreg.frames.columns import (
     Columns,
     Name,
     as_level,
-    as_levels,
     names_of,
     read_columns,
     read_training_columns,
 )
 from fastlogreg.frames.features import (
-    Categorical,
-    Numeric,
-    learn_categorical,
     positions_within,
-    with_new_levels,
 )
-from fastlogreg.frames.layout import CodedColumns, Layout, Unseen, missing_value_error
-from fastlogreg.frames.level_checks import warn_of_suspect_levels
+from fastlogreg.frames.layout import CodedColumns, Layout, Unseen
+from fastlogreg.frames.learning import LayoutOptions, extended_features, learn_layout
 from fastlogreg.frames.matching import columns_named, positions_by_key, training_positions
 from fastlogreg.frames.output_names import OutputKey, output_names
-from fastlogreg.frames.statistics import ColumnStatistics, LevelCounts, compute_statistics, count_levels
+from fastlogreg.frames.statistics import ColumnStatistics, LevelCounts, compute_statistics
 from fastlogreg.frames.tables import CHUNK_CELLS, read
 from fastlogreg.inputs.alignment import misalignment
 from fastlogreg.messages import listing, warn
+from fastlogreg.pickling import VersionedEstimator, public
 
 # Up to this many rows and numbers, a Python loop beats the fixed cost of reading whole columns.
 _FEW_ROWS = 32
 _FEW_NUMBERS = 512
+_ONE = np.eye(1)
 _CHOICES = {"missing": ("error", "indicator"), "unknown": ("warn", "error", "ignore")}
 
 
-class Encoder(TransformerMixin, BaseEstimator):
+@public
+class Encoder(TransformerMixin, VersionedEstimator):
     """Turn a pandas, Polars or Arrow table into a numeric matrix.
 
     Numbers pass through. Strings and categoricals become one 0/1 column per level, in place, and in their
@@ -168,23 +167,14 @@ class Encoder(TransformerMixin, BaseEstimator):
         columns = self._columns(table, positions)
         if self.unknown == "error" and earlier_weight:
             self._report_unseen(layout.code(columns).unseen)
-        n_rows = len(columns.numbers)
-        min_rows = self.min_frequency * n_rows if self.min_frequency < 1 else self.min_frequency
-        with_gaps = {columns.numeric[j] for j in columns.with_missing}
-        features = list(layout.features)
-        for j, feature in enumerate(features):
-            if isinstance(feature, Categorical):
-                order = as_levels(table.declared_order(positions[j]))
-                counts = count_levels(columns.factors[feature.name], weights, is_text=False, order=order)
-                features[j] = with_new_levels(feature, counts, min_rows, earlier_weight)
-            elif feature.name in with_gaps and feature.fill is not None and not feature.flagged:
-                features[j] = replace(feature, flagged=True)
+        min_rows = self._min_rows(len(columns.numbers))
+        features = extended_features(layout, table, positions, columns, weights, min_rows, earlier_weight)
         encoder = self
         if not all(map(is_, features, layout.features)):
             encoder = copy(self)._set_layout(Layout(features, layout.rounds_decimals), self._labels)
         return encoder, encoder.encode_columns(columns)
 
-    def positions_of(self, earlier: "Encoder") -> np.ndarray:
+    def positions_of(self, earlier: Encoder) -> np.ndarray:
         """Return where the output columns of an encoder that this one extends now are."""
         triples = zip(earlier._layout.features, self._layout.features, self._layout.starts, strict=True)
         return np.concatenate([start + positions_within(old, new) for old, new, start in triples])
@@ -208,13 +198,14 @@ class Encoder(TransformerMixin, BaseEstimator):
         layout = self._fitted_layout()
         if coef.shape[1:] != (layout.width,):
             raise ValueError(f"Expected {layout.width} coefficients per class, got shape {coef.shape}.")
+        if type(frame) is dict and isinstance(layout.names[0], str):
+            row = [frame.get(name, ...) for name in layout.names]  # a row that lacks a key is declined
+            if scored := self._score_rows([row], coef):
+                return scored
         table, positions = self._match_columns(frame)
-        if 0 < table.n_rows <= _FEW_ROWS and table.n_rows * len(layout.numeric) <= _FEW_NUMBERS:
-            unseen: Unseen = {}
-            margins = [layout.row_margins(row, coef, unseen) for row in table.rows(positions)]
-            if all(row is not None for row in margins):
-                self._report_unseen(unseen)
-                return np.array(margins), np.eye(len(coef))
+        is_few = 0 < table.n_rows <= _FEW_ROWS and table.n_rows * len(layout.numeric) <= _FEW_NUMBERS
+        if is_few and (scored := self._score_rows(table.rows(positions), coef)):
+            return scored
         # Margins that are much smaller than a large table are cheaper to make than a checked copy of it.
         shrinks = 2 * len(coef) < layout.width and table.n_rows * layout.width > CHUNK_CELLS
         if shrinks and layout.is_plain and set(table.kinds(positions)) == {Kind.NUMBER}:
@@ -243,21 +234,15 @@ class Encoder(TransformerMixin, BaseEstimator):
             "reference": self.reference and [list(map(as_level, pair)) for pair in self.reference.items()],
         }
         layout = getattr(self, "_layout", Layout([]))
-        return {
-            "params": params,
-            "columns": [{field.name: getattr(f, field.name) for field in fields(f)} for f in layout.features],
-            "labels": list(self._labels),
-            "rounds_decimals": layout.rounds_decimals,
-        }
+        return {"params": params, "labels": list(self._labels)} | layout.to_state()
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
         """Rebuild the encoder that `to_state` described."""
         params = state["params"]
         encoder = cls(**params | {"reference": params["reference"] and dict(params["reference"])})
-        features = [Categorical(**c) if "levels" in c else Numeric(**c) for c in state["columns"]]
-        if features:
-            encoder._set_layout(Layout(features, state["rounds_decimals"]), state["labels"])
+        if state["columns"]:
+            encoder._set_layout(Layout.from_state(state), state["labels"])
         return encoder
 
     def __sklearn_tags__(self) -> Any:
@@ -265,6 +250,31 @@ class Encoder(TransformerMixin, BaseEstimator):
         tags.input_tags.string = True
         tags.input_tags.allow_nan = self.missing == "indicator"
         return tags
+
+    def __copy__(self) -> Self:
+        duplicate = type(self).__new__(type(self))
+        duplicate.__dict__ = self.__dict__.copy()
+        return duplicate
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return state | {"_layout": self._layout.to_state()} if "_layout" in state else state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if isinstance(layout := state.get("_layout"), dict):
+            state = state | {"_layout": Layout.from_state(layout)}
+        super().__setstate__(state)
+
+    def _score_rows(self, rows: Iterable[Any], coef: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """Do as `transform_for_scoring` for rows of Python values. Return None if `row_margins` does."""
+        unseen: Unseen = {}
+        margins = []
+        for row in rows:
+            if (found := self._layout.row_margins(row, coef, unseen)) is None:
+                return None
+            margins.append(found)
+        self._report_unseen(unseen)
+        return np.array(margins), _ONE if len(coef) == 1 else np.eye(len(coef))
 
     def _check_parameters(self) -> None:
         for name, choices in _CHOICES.items():
@@ -301,7 +311,7 @@ class Encoder(TransformerMixin, BaseEstimator):
 
     def _for_output(self, matrix: Any) -> np.ndarray | sp.csr_array:
         """Return the matrix, made dense if scikit-learn's `set_output` is to turn it into a data frame."""
-        if not (sp.issparse(matrix) and (sklearn := sys.modules.get("sklearn"))):
+        if not (is_sparse_matrix(matrix) and (sklearn := sys.modules.get("sklearn"))):
             return matrix
         own = getattr(self, "_sklearn_output_config", {})
         container = own.get("transform", sklearn.get_config()["transform_output"])
@@ -345,21 +355,14 @@ class Encoder(TransformerMixin, BaseEstimator):
         references = self._references(list(statistics.columns))
         if numeric := [name for name in references if not isinstance(statistics.columns[name], LevelCounts)]:
             raise ValueError(f"reference names {listing(numeric)}, which X does not hold as categories.")
-        min_rows = self.min_frequency * statistics.n_rows if self.min_frequency < 1 else self.min_frequency
-        features: list[Numeric | Categorical] = []
-        for name, column in statistics.columns.items():
-            if isinstance(column, LevelCounts):
-                features.append(learn_categorical(name, column, min_rows, references, drop_reference))
-                if name not in listed:
-                    warn_of_suspect_levels(name, column, is_first_batch)
-            elif self.missing == "indicator":
-                mean = column.weighted_sum / column.weight if column.weight else 0.0
-                features.append(Numeric(name, fill=mean, flagged=column.n_missing > 0))
-            elif column.n_missing and columns is None:
-                raise missing_value_error(name, column.n_missing)
-            else:
-                features.append(Numeric(name))
-        return Layout(features)
+        min_rows = self._min_rows(statistics.n_rows)
+        options = LayoutOptions(min_rows, listed, references, drop_reference, self.missing == "indicator")
+        return learn_layout(
+            statistics, options, refuses_missing=columns is None, is_first_batch=is_first_batch
+        )
+
+    def _min_rows(self, n_rows: int) -> float:
+        return self.min_frequency * n_rows if self.min_frequency < 1 else self.min_frequency
 
     def _set_layout(self, layout: Layout, labels: Sequence[str]) -> Self:
         """Keep the layout and the training labels, and set the fitted attributes from them."""

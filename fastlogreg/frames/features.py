@@ -6,10 +6,10 @@ The fields of these classes are keys in model files and pickles, so their names 
 import re
 from dataclasses import dataclass
 from decimal import Decimal
-from functools import cached_property
 
 import numpy as np
 
+from fastlogreg.caching import cached_property
 from fastlogreg.frames.columns import Level, Name, as_level
 from fastlogreg.frames.output_names import OutputKey, Role
 from fastlogreg.frames.statistics import LevelCounts

@@ -1,14 +1,16 @@
 """Applying a fitted encoding: from a table's columns to a matrix, or straight to margins."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
 from itertools import accumulate
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-import scipy.sparse as sp
 
+from fastlogreg.deferred import sp
 from fastlogreg.frames.columns import Columns, Level, Name, as_level, with_training_types
 from fastlogreg.frames.features import REFERENCE, UNSEEN, Categorical, Numeric
 from fastlogreg.messages import RowError, listing
@@ -38,7 +40,7 @@ class CodedColumns:
 
 
 class Layout:
-    """Places each feature's output columns, in input order. Pickles store these attributes by name."""
+    """Places each feature's output columns, in input order. Pickles of 0.2.0 hold these attributes."""
 
     def __init__(self, features: Sequence[Numeric | Categorical], rounds_decimals: bool = False) -> None:
         self.features = list(features)
@@ -53,6 +55,16 @@ class Layout:
         self.cells_per_row = sum(f.width if isinstance(f, Numeric) else min(f.width, 1) for f in features)
         self.is_plain = self.width == len(self.numeric)  # no levels and no flags
         self.is_dense = self.width <= max(_DENSE_WIDTH, 2 * self.cells_per_row)
+
+    def to_state(self) -> dict[str, Any]:
+        """Return the layout as plain values."""
+        columns = [{field.name: getattr(f, field.name) for field in fields(f)} for f in self.features]
+        return {"columns": columns, "rounds_decimals": self.rounds_decimals}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> Self:
+        features = [Categorical(**c) if "levels" in c else Numeric(**c) for c in state["columns"]]
+        return cls(features, state["rounds_decimals"])
 
     def code(self, columns: Columns) -> CodedColumns:
         """Impute the missing numbers, and look up each level's training code by its value."""
@@ -180,15 +192,18 @@ class Layout:
                         _add_unseen(unseen, feature.name, None)
                 outputs.append(start)
                 values.append(float(value))
-            elif type(value) not in _LEVEL_TYPES:
+                continue
+            if type(value) not in _LEVEL_TYPES:
                 return None
-            elif (code := feature.code_of.get(level := as_level(value), UNSEEN)) == UNSEEN:
+            level = value if type(value) is str else as_level(value)
+            if (code := feature.code_of.get(level, UNSEEN)) == UNSEEN:
                 _add_unseen(unseen, feature.name, level)
                 averaged.append(np.einsum("kj,j->k", coef[:, start : start + feature.width], feature.average))
             elif code != REFERENCE:
                 outputs.append(start + code)
                 values.append(1.0)
-        return sum(averaged, coef.take(outputs, axis=1).dot(values))
+        margins = coef.take(outputs, axis=1).dot(values)
+        return sum(averaged, margins) if averaged else margins
 
     def describe_unseen(self, unseen: Unseen, is_error: bool) -> str:
         """Return the message that lists the unseen levels, and the missing numbers that were not expected."""

@@ -5,12 +5,12 @@ Each gain below is for that step alone against `NarwhalsTable`, on six numeric a
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from fastlogreg.caching import cached_property
 from fastlogreg.frames.base_table import (
     KIND_OF_DTYPE,
     ArrayTable,
@@ -20,7 +20,8 @@ from fastlogreg.frames.base_table import (
     factorize_objects,
     kind_of_types,
 )
-from fastlogreg.inputs.containers import is_frame, is_record_batch, refuse_dask
+from fastlogreg.frames.records import RecordTable
+from fastlogreg.inputs.containers import is_frame, is_record_batch, is_records, refuse_dask
 
 # pandas' sparse columns are read as dense ones, up to 2 GB of them.
 _MAX_DENSIFIED_CELLS = 2**28
@@ -30,10 +31,18 @@ _MIN_QUERY_ROWS = 2000
 CHUNK_CELLS = 500_000
 # A chunk of fewer rows would not repay a copy for each column.
 _MIN_CHUNK_ROWS = 4000
+# Slicing a pandas frame into this many chunks takes less time than making a Series of each column.
+_FEW_CHUNKS = 5
+# pandas reads this many single cells in the time that it takes to list a frame's dtypes and convert it.
+_FEW_CELLS = 32
+# It reads this many in the time that it takes to make a Series of a column.
+_CELLS_PER_SERIES = 8
 
 
 def read(X: Any) -> Table:
     """Wrap a data frame or a two-dimensional array in the `Table` for its library."""
+    if is_records(X):
+        return RecordTable(X)
     if not is_frame(X):
         refuse_dask(X, "An Encoder", "Pass it straight to the model.")
         return ArrayTable(X)
@@ -193,12 +202,21 @@ class ArrowTable(NarwhalsTable):
 class PandasTable(Table):
     """Reads a pandas frame without narwhals, which would copy a block of floats and refuse repeated labels.
 
-    One row is read 6 times as fast. On 300,000 rows, text is 10 times as fast, and categories 150 times.
+    On 300,000 rows, text is 10 times as fast, and categories 150 times.
     """
 
     @cached_property
     def _dtypes(self) -> list[Any]:
         return self.native.dtypes.tolist()
+
+    @cached_property
+    def _has_plain_labels(self) -> bool:
+        """This is True if each label selects just its own column."""
+        return self.is_named and self.native.columns.is_unique
+
+    def _series(self, position: int) -> Any:
+        # Selecting by label is twice as fast.
+        return self.native[self.names[position]] if self._has_plain_labels else self.native.iloc[:, position]
 
     def kinds(self, positions: Sequence[int]) -> list[Kind]:
         return [KIND_OF_DTYPE.get(self._dtypes[j].kind) or self._object_kind(j) for j in positions]
@@ -213,7 +231,7 @@ class PandasTable(Table):
             return Kind.DATE
         if isinstance(dtype, pd.StringDtype):
             return Kind.TEXT
-        column = self.native.iloc[:, position]
+        column = self._series(position)
         if pd.api.types.infer_dtype(column) == "string":
             return Kind.TEXT
         return kind_of_types(set(map(type, column.dropna().tolist())))
@@ -235,26 +253,33 @@ class PandasTable(Table):
         return block
 
     def row_chunks(self, positions: Sequence[int]) -> Iterable[np.ndarray]:
-        columns = [self.native._get_column_array(j) for j in positions]
-        if all(type(column) is np.ndarray and column.dtype != object for column in columns):
-            first_row = PandasTable(self.native.iloc[:1], self.names).numbers(positions)
-            if not np.may_share_memory(first_row, columns[0]):  # otherwise they are one block already
-                return _stack_in_chunks(columns)
-        return super().row_chunks(positions)
+        dtypes = {self._dtypes[j] for j in positions}
+        if not all(isinstance(dtype, np.dtype) and dtype.kind != "O" for dtype in dtypes):
+            return super().row_chunks(positions)
+        first_row = PandasTable(self.native.iloc[:1], self.names).numbers(positions)
+        if np.may_share_memory(
+            first_row, self._series(positions[0]).to_numpy()
+        ):  # they are one block already
+            return super().row_chunks(positions)
+        step = _chunk_rows(len(positions))
+        if self.n_rows <= _FEW_CHUNKS * step and positions == list(range(len(self.names))):
+            return (self.native.iloc[i : i + step].to_numpy(np.float64) for i in range(0, self.n_rows, step))
+        return _stack_in_chunks([self._series(j).to_numpy() for j in positions])
 
     def factorize(self, position: int) -> Factors:
-        column = self.native._get_column_array(position)
+        series = self._series(position)
+        column = series.array
         if column.dtype.name == "category" and len(column.categories) <= self.n_rows:
             return np.add(column.codes, 1, dtype=np.intp), [None, *column.categories.tolist()]
         if hasattr(column.dtype, "pyarrow_dtype"):
             return _factorize_arrow(column.__arrow_array__())
-        codes, values = self.native.iloc[:, position].factorize()
+        codes, values = series.factorize()
         return codes + 1, [None, *values.tolist()]
 
     def declared_order(self, position: int) -> list[Any]:
         dtype = self._dtypes[position]
         if hasattr(dtype, "pyarrow_dtype"):
-            return _dictionary_order(self.native._get_column_array(position).__arrow_array__())
+            return _dictionary_order(self._series(position).array.__arrow_array__())
         if dtype.name != "category":
             return []
         # pandas sorts the categories that it infers, and as text "(140, 300]" comes before "(30, 90]".
@@ -263,15 +288,35 @@ class PandasTable(Table):
         return []
 
     def rows(self, positions: Sequence[int]) -> Iterable[Sequence[Any]]:
-        # Every public route builds a Series or an object block, which takes 4 to 7 times as long for one row.
-        columns = [self.native._get_column_array(j) for j in positions]
+        # `iloc[i]` would convert a row to one dtype, and so round large integers that lie beside floats.
+        if self.n_rows * len(positions) > _FEW_CELLS and self._converts_quickly(positions):
+            return self.native.to_numpy(object)[:, positions].tolist()
+        if self.n_rows <= _CELLS_PER_SERIES:
+            cells = self.native.iat
+            return [[cells[i, j] for j in positions] for i in range(self.n_rows)]
+        columns = [self._series(j).array for j in positions]
         return [[column[i] for column in columns] for i in range(self.n_rows)]
+
+    def _converts_quickly(self, positions: Sequence[int]) -> bool:
+        """Return whether these are most of the columns, and the frame has only NumPy's dtypes and text.
+
+        Converting a categorical to objects would convert all its categories, however few the rows.
+        """
+        kinds = np.dtype, sys.modules["pandas"].StringDtype
+        return 2 * len(positions) > len(self.names) and all(
+            isinstance(dtype, kinds) for dtype in self._dtypes
+        )
+
+
+def _chunk_rows(n_columns: int) -> int:
+    """Return the number of rows in a chunk of this width."""
+    return max(_MIN_CHUNK_ROWS, CHUNK_CELLS // n_columns)
 
 
 def _stack_in_chunks(columns: list[np.ndarray]) -> Iterator[np.ndarray]:
     """Yield the columns side by side, a chunk of rows at a time, in one reused buffer."""
     n_rows = len(columns[0])
-    step = max(_MIN_CHUNK_ROWS, CHUNK_CELLS // len(columns))
+    step = _chunk_rows(len(columns))
     block = np.empty((len(columns), min(step, n_rows)))
     for start in range(0, n_rows, step):
         parts = [column[start : start + step] for column in columns]

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse as sp
-from scipy.linalg import solve_triangular
 
+from fastlogreg.deferred import linalg, sp
 from fastlogreg.objective.interface import HessianOperator, Loss
 from fastlogreg.objective.penalised_loss import Objective
 from fastlogreg.objective.penalty import Penalty
@@ -89,7 +88,9 @@ def invert(terms: Terms, hessian: HessianOperator) -> Inverse:
 
     rank = len(factor.order) - len(factor.null_directions)
     root = np.zeros((rank, len(matrix)))
-    root[:, factor.order[:rank]] = solve_triangular(factor.lower[:rank, :rank], np.eye(rank), lower=True)
+    root[:, factor.order[:rank]] = linalg.solve_triangular(
+        factor.lower[:rank, :rank], np.eye(rank), lower=True
+    )
     empty_columns = np.flatnonzero(~has_information[terms.used])[:, None] == np.arange(len(scale))
     null = np.vstack([terms.against_base(factor.null_directions), empty_columns]) / scale
     return Inverse(terms.against_base(root).T, scale, np.linalg.qr(null.T)[0])

@@ -3,8 +3,8 @@
 from typing import Any
 
 import numpy as np
-from scipy.special import entr, gammaln
 
+from fastlogreg.deferred import special
 from fastlogreg.inputs.batch import outcomes_of
 from fastlogreg.inputs.outcomes import weighted_outcomes
 from fastlogreg.out_of_core.sources import in_memory
@@ -17,9 +17,11 @@ def saturated_loss(y: Any, sample_weight: Any, trials: Any, class_weight: Any) -
     _, proportions, weights = weighted_outcomes(
         outcomes_of(*in_memory(y=y, sample_weight=sample_weight, trials=trials)), class_weight
     )
-    return float(np.sum(weights * (entr(proportions) + entr(1 - proportions))))
+    return float(np.sum(weights * (special.entr(proportions) + special.entr(1 - proportions))))
 
 
 def log_binomial_coefficients(successes: np.ndarray, trials: np.ndarray) -> np.ndarray:
     """Return the logarithm of the number of ways in which each row's successes can fall among its trials."""
-    return gammaln(trials + 1) - gammaln(successes + 1) - gammaln(trials - successes + 1)
+    return (
+        special.gammaln(trials + 1) - special.gammaln(successes + 1) - special.gammaln(trials - successes + 1)
+    )

@@ -4,8 +4,8 @@ import operator
 from functools import partial
 
 import numpy as np
-from scipy.special import entr
 
+from fastlogreg.deferred import special
 from fastlogreg.objective.interface import Loss
 from fastlogreg.objective.memory_loss import MemoryHessian, MemoryLoss
 from fastlogreg.objective.penalised_loss import null_loss
@@ -30,7 +30,9 @@ def null_model_loss(problem: Problem, stop: Stop) -> float:
     is_implicit = not loss.has_intercept and has_implicit_intercept(loss)
     if not problem.has_offset:
         total = loss.class_totals.sum()
-        return float(total * entr(loss.class_totals / total).sum()) if is_implicit else null_loss(loss)
+        return (
+            float(total * special.entr(loss.class_totals / total).sum()) if is_implicit else null_loss(loss)
+        )
     if is_implicit:
         loss = intercept_only(loss)
     return loss.evaluate(fully_shrunk(loss, Penalty.on_features(loss.n_features, 0, 1), stop)).value
@@ -78,7 +80,7 @@ def intercept_only(loss: Loss) -> MemoryLoss:
     parts = loss.total(row_arrays, operator.add)
     labels, weights, offsets = (np.hstack(arrays) for arrays in zip(*parts, strict=True))
     target = make_target(labels, weights, offsets, loss.n_classes)
-    return MemoryLoss.of(np.zeros((len(labels), 1)), target, loss.n_classes, has_intercept=True, n_jobs=1)
+    return MemoryLoss.of(np.zeros((len(labels), 1)), target, loss.n_classes, True, n_jobs=1, by_size=True)
 
 
 def row_arrays(part: MemoryLoss) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:

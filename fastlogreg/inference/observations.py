@@ -1,11 +1,11 @@
 """The data that a model was fitted to, and what its weights and trials say about the observations in it."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastlogreg.caching import cached_property
 from fastlogreg.inference.likelihood import log_binomial_coefficients, saturated_loss
 from fastlogreg.inputs.batch import outcomes_of
 from fastlogreg.inputs.containers import is_dask

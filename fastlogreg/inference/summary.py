@@ -5,7 +5,8 @@ from html import escape
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+
+from fastlogreg.deferred import special
 
 HEADINGS = ("coef", "std err", "z", "p", "[2.5%", "97.5%]", "odds ratio")
 EXPLANATIONS = {
@@ -73,7 +74,7 @@ class Summary:
 
     @property
     def p_value(self) -> np.ndarray:
-        return 2 * ndtr(-np.abs(self.z))
+        return 2 * special.ndtr(-np.abs(self.z))
 
     @property
     def odds_ratio(self) -> np.ndarray:
@@ -97,7 +98,7 @@ class Summary:
         """Wald intervals for `coef`, with the lower and upper ends along a last axis."""
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.95. Got {level!r}.")
-        reach = -ndtri((1 - level) / 2) * self.std_err
+        reach = -special.ndtri((1 - level) / 2) * self.std_err
         return np.stack([self.coef - reach, self.coef + reach], axis=-1)
 
     def to_frame(self, level: float = 0.95, backend: str = "pandas") -> Any:

@@ -1,13 +1,13 @@
 """Checking X, and the other arrays with an entry for each row."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import length_hint
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
-from fastlogreg.inputs.containers import as_array, is_masked, is_missing
+from fastlogreg.deferred import is_sparse_matrix
+from fastlogreg.inputs.containers import as_array, is_masked, is_missing, is_records
 from fastlogreg.messages import RowError
 
 FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
@@ -59,9 +59,13 @@ def check_matrix(X: Any, keep_coo: bool = False) -> Any:
     """Return X as an array, CSR or CSC of a dtype that kernels read. Its values are checked later."""
     if type(X) is np.ndarray and X.dtype in FLOATS and X.ndim == 2 and X.shape[1]:
         return X  # a one-row prediction is over in microseconds
-    if sp.issparse(X):
+    if is_sparse_matrix(X):
         check_shape(X.shape)
         return check_sparse(X, keep_coo)
+    if is_records(X):
+        raise ValueError(
+            "X holds rows as dicts, but there are no column names to match them to. Pass an array."
+        )
     X = as_numbers(X, "X")
     check_shape(X.shape)
     if X.dtype in FLOATS:
@@ -113,6 +117,10 @@ def count_rows(X: Any, name: str = "X") -> int:
     if isinstance(X, list | tuple):
         refuse_ragged(X, name)
         return len(X)
+    if isinstance(X, Mapping) and is_records(X):
+        if X and all(isinstance(value, list | np.ndarray) for value in X.values()):
+            raise ValueError(f"A dict is one row, but {name} holds columns. Make a data frame of them.")
+        return 1
     shape = X.shape if hasattr(type(X), "shape") else as_array(X, name).shape
     if not shape:
         raise ValueError(f"{name} must have a row for each sample, but is {X!r}. Reshape your data.")

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 
 from fastlogreg.inputs.labels import plain_spelling
+from fastlogreg.inputs.outcomes import Outcomes
 from fastlogreg.messages import listing, warn
+from fastlogreg.objective.target import class_totals_of
 
 # Up to this many rows, rare classes are no sign of a mistake.
 FEW_ROWS = 20
@@ -17,14 +19,35 @@ LARGEST_TOTAL_WEIGHT = 1e100
 BLANK_LABELS = ("", "nan", "<na>", "nat", "?", "n/a", "#n/a", "null")
 
 
-def check_class_totals(classes: np.ndarray, totals: np.ndarray) -> None:
-    """Refuse a fit in which fewer than two classes have any weight."""
-    n_weighted = np.count_nonzero(totals)
-    if not n_weighted:
+def class_sizes(outcomes: Outcomes) -> np.ndarray | None:
+    """Return the number of rows in each class. It is None for two labels, each of which must have a row."""
+    n_classes = len(outcomes.classes)
+    if n_classes <= 2 and not outcomes.has_trials:
+        return None
+    return class_totals_of(outcomes.labels, np.empty(0), n_classes)
+
+
+def check_class_totals(classes: np.ndarray, totals: np.ndarray, sizes: np.ndarray | None = None) -> None:
+    """Refuse a fit without weight, or whose `sizes`, in rows, show that y holds only one class.
+
+    The weight may lie in one class, as it can by chance in a bootstrap sample.
+    """
+    if not np.count_nonzero(totals):
         raise ValueError("Sample weights are all zero: at least one weight must be a non-zero number.")
-    if n_weighted < 2:
-        refuse_one_class(classes.tolist()[totals.argmax()])
+    if sizes is not None:
+        require_two_classes(classes, sizes)
     check_weight_size(sum(totals.tolist()), LARGEST_TOTAL_WEIGHT)
+
+
+def is_one_class(totals: np.ndarray) -> bool:
+    """Return whether only one of the classes' totals is above zero."""
+    return bool(np.count_nonzero(totals) == 1)
+
+
+def require_two_classes(classes: np.ndarray, totals: np.ndarray) -> None:
+    """Raise ValueError if only one of the classes' totals is above zero."""
+    if is_one_class(totals):
+        refuse_one_class(classes.tolist()[totals.argmax()])
 
 
 def refuse_one_class(label: Any) -> None:

@@ -1,23 +1,31 @@
 """Telling the kinds of container apart, without importing their libraries."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 
 def is_frame(X: Any) -> bool:
-    """Return whether X is an in-memory data frame, without importing anything for an array or matrix."""
+    """Return whether X is an in-memory data frame or records, without importing anything for other data."""
     if not hasattr(type(X), "columns"):
-        return False
+        return is_records(X)
     from narwhals.dependencies import is_into_dataframe
 
     return is_into_dataframe(X) or is_record_batch(X)
 
 
+def is_records(X: Any) -> bool:
+    """Return whether X is a dict, which is one row, or a list of dicts."""
+    row = X[0] if isinstance(X, (list, tuple)) and X else X
+    is_matrix = hasattr(type(row), "shape")  # SciPy's DOK matrix is a dict too
+    return type(row) is dict or (not is_matrix and isinstance(row, Mapping))
+
+
 def is_dask(X: Any) -> bool:
     """Return whether X is a Dask array or data frame, without importing Dask."""
-    return type(X) is not np.ndarray and hasattr(type(X), "to_delayed")
+    return type(X) not in (np.ndarray, dict) and hasattr(type(X), "to_delayed")
 
 
 def refuse_dask(X: Any, subject: str, remedy: str) -> None:

@@ -5,8 +5,8 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-from scipy.special import softmax
 
+from fastlogreg.deferred import special
 from fastlogreg.inputs.arrays import as_numbers
 from fastlogreg.inputs.batch import check_batch
 from fastlogreg.inputs.classes import FEW_ROWS, warn_of_misspellings
@@ -113,7 +113,7 @@ def ranking_scores(scores: np.ndarray, name: str) -> np.ndarray:
     _refuse(~np.isfinite(scores), scores, f"{name} must be finite")
     if scores.ndim == 1 or (scores.min() >= 0 and scores.max() <= 1):
         return scores
-    return softmax(scores, axis=1)
+    return special.softmax(scores, axis=1)
 
 
 def check_probabilities(scores: np.ndarray, name: str) -> None:

@@ -5,9 +5,6 @@ import numpy as np
 from fastlogreg.kernels.jit import inlined, kernel
 from fastlogreg.kernels.soft_threshold import soft_threshold
 
-# Stands in for a diagonal of zero. Any gradient there gives a huge step and decrease, as it should.
-LEAST_CURVATURE = 1e-150
-
 
 @inlined
 def best_coordinate(

@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fastlogreg.kernels.active_set import best_coordinate
+from fastlogreg.kernels.arguments import Sparse
 from fastlogreg.kernels.jit import inlined, kernel
-from fastlogreg.kernels.tiles import Sparse, value_at
+from fastlogreg.kernels.tiles import value_at
 
 
 class Coordinates(NamedTuple):

@@ -21,13 +21,13 @@ import math
 import numpy as np
 from numba import uint64
 
+from fastlogreg.kernels.arguments import UNDERFLOW_MARGIN, Sparse, Target
 from fastlogreg.kernels.jit import inlined
-from fastlogreg.kernels.link import UNDERFLOW_MARGIN, Target
+from fastlogreg.kernels.launch import block_range, parallel
 from fastlogreg.kernels.simd import prefetch
 from fastlogreg.kernels.soft_threshold import soft_threshold
 from fastlogreg.kernels.special import exp_negative
-from fastlogreg.kernels.threads import block_range, parallel
-from fastlogreg.kernels.tiles import Sparse, prefetch_entries, prefetch_outputs, value_at
+from fastlogreg.kernels.tiles import prefetch_entries, prefetch_outputs, value_at
 
 # Rows are shuffled in buckets of this many, so that memory is still read in whole cache lines.
 BUCKET_ROWS = 8

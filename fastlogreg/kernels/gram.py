@@ -6,13 +6,14 @@ semi-definite, so any subset of the terms is a lower bound on the whole.
 
 import numpy as np
 from numba import uint64
-from numba.cpython.unsafe.numbers import trailing_zeros
 
+from fastlogreg.kernels.arguments import Dense, Sparse, Storage
 from fastlogreg.kernels.jit import inlined, kernel
+from fastlogreg.kernels.launch import block_range, parallel
+from fastlogreg.kernels.numba_internals import trailing_zeros
 from fastlogreg.kernels.selection import MASK_BITS, quasi_random
 from fastlogreg.kernels.simd import combine, copy_row, prefetch
-from fastlogreg.kernels.threads import block_range, parallel
-from fastlogreg.kernels.tiles import Dense, Sparse, Storage, by_storage, value_at
+from fastlogreg.kernels.tiles import by_storage, value_at
 
 
 def add_dense_products(

@@ -8,23 +8,30 @@ Read as a Gaussian posterior, 1 / (curvature + l2) is a coefficient's variance. 
 is then Σⱼ xⱼ² / (curvatureⱼ + l2), and it is the step size of that margin.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from fastlogreg.kernels import link
+from fastlogreg.kernels.arguments import (
+    COEF,
+    CURVATURE,
+    GRADIENT,
+    L1,
+    L2,
+    LOWER,
+    PROBABILITIES,
+    UNCENTRED,
+    UPPER,
+    Dense,
+    SGDState,
+    Sparse,
+    Storage,
+    Target,
+)
 from fastlogreg.kernels.jit import inlined, kernel
-from fastlogreg.kernels.link import PROBABILITIES, Target
 from fastlogreg.kernels.soft_threshold import soft_threshold
 from fastlogreg.kernels.special import sigmoid_of
-from fastlogreg.kernels.tiles import Dense, Sparse, Storage, by_storage, value_at
+from fastlogreg.kernels.tiles import by_storage, value_at
 
-# Positions in the last axis of `SGDState.quadratics`, and of `SGDState.penalty`.
-COEF, GRADIENT, CURVATURE = range(3)
-L1, L2, LOWER, UPPER = range(4)
-# The position among the centred columns of one that is not centred, and of one that is learned elsewhere.
-UNCENTRED = -1
-SKIPPED = -2
 # The rows of the scratch array `work`, each with a number for each output.
 WORK_ROWS = 5
 MARGIN, VARIANCE, MARGIN_CHANGE, RESIDUAL, ROW_CURVATURE = range(WORK_ROWS)
@@ -39,22 +46,6 @@ MIN_CURVATURE = 1e-250
 MAX_NEWTON_STEP = 2.0
 NEWTON_TOLERANCE = 0.3
 MAX_NEWTON_ITERATIONS = 50
-
-
-class SGDState(NamedTuple):
-    """Holds all that the kernel keeps between rows."""
-
-    quadratics: np.ndarray  # columns × outputs × (COEF, GRADIENT, CURVATURE); the intercept is last
-    penalty: np.ndarray  # columns × (L1, L2, LOWER, UPPER)
-    centred_columns: np.ndarray  # those that are non-zero in most rows; only these are centred
-    centres: np.ndarray  # of the centred columns
-    mean_squares: np.ndarray  # of the centred columns, once centred
-    centred_position: np.ndarray  # each column's position in `centred_columns`, UNCENTRED or SKIPPED
-    inherited_curvature: np.ndarray  # by output, the total over the rows that were fitted before the stream
-    inherited_squares: np.ndarray  # each column's mean square in those rows, or NaN if it is not known
-    max_curvature: float  # where a column of ones stops gaining curvature, so that its rate stops falling
-    mean_weight: float  # of a row
-    median_sparse_square: float  # of the non-zero entries outside the centred columns
 
 
 @inlined
@@ -257,7 +248,8 @@ def learn(
     The arguments after `state` are scratch space. `indices` and `data` hold the entries of one centred row.
     """
     n_centred = len(state.centred_columns)
-    n_outputs = work.shape[1]
+    # Labels of two classes are floats. A constant 1 removes the loops over outputs.
+    n_outputs = 1 if isinstance(target.labels[start], float) else work.shape[1]
     scratch = indices, data, work, probabilities, spare
     for i in range(start, stop):
         weight = target.weights[i] if len(target.weights) else 1.0
@@ -269,8 +261,5 @@ def learn(
             data[entry] = -state.centres[entry]
         n_entries = read_row(X, i, state.centred_position, indices, data, n_centred)
 
-        if n_outputs == 1:  # as a constant, it removes the loops over outputs
-            learn_row(target, i, weight, weight_seen, n_entries, 1, state, *scratch)
-        else:
-            learn_row(target, i, weight, weight_seen, n_entries, n_outputs, state, *scratch)
+        learn_row(target, i, weight, weight_seen, n_entries, n_outputs, state, *scratch)
     return weight_seen

@@ -6,10 +6,10 @@ The products are emitted as LLVM vector instructions, and prefetch the next tile
 from typing import Any
 
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
-from fastlogreg.kernels.simd import INDEX, LANES, Emitter
+from fastlogreg.kernels.numba_internals import cgutils
+from fastlogreg.kernels.simd import INDEX, LANES, POINTER, Emitter
 
 # Vectors across one strip of sums: enough to hide the latency of additions.
 SUM_STRIP = 4
@@ -46,7 +46,7 @@ class RowReader:
             within_stream = b.udiv(prefetched, INDEX(STREAMS))
             stream_start = b.mul(b.urem(turn, INDEX(STREAMS)), self.span)
             address = b.add(self.base, b.add(within_stream, stream_start))
-            self.e.prefetch(b.inttoptr(address, cgutils.voidptr_t))
+            self.e.prefetch(b.inttoptr(address, POINTER))
             step = b.mul(self.pace, INDEX(min(VECTORS_PER_PREFETCH, n_vectors - first)))
             b.store(b.add(prefetched, step), self.bytes_prefetched)
             b.store(self.e.plus(turn, 1), self.turn)
@@ -107,7 +107,7 @@ def row_sums(typing: Any, out: Any, weights: Any, X: Any, lo: Any, m: Any, squar
                 rows.prefetch_for(len(columns))
                 i = builder.add(lo, loop.index)
                 vectors = (rows.read(i, *args) for args in zip(columns, centres, limits, strict=True))
-                e.accumulate(sums, vectors, [e.broadcast(builder.load(e.at(weights, loop.index)))])
+                e.accumulate(sums, vectors, [e.load_broadcast(e.at(weights, loop.index))])
             for column, (total,) in zip(columns, sums, strict=True):
                 e.add_to(e.at(out, column), builder.load(total))
 

@@ -6,32 +6,17 @@ A residual is the derivative of the loss in a margin, weight × (p - y). `state`
 and holds what Hessian products need: weight × p(1 - p) with two classes, and otherwise the probabilities p.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numba import types
 from numba.extending import overload
 
+from fastlogreg.kernels.arguments import PROBABILITIES, SATURATED, UNDERFLOW_MARGIN
 from fastlogreg.kernels.jit import INLINED, inlined
 from fastlogreg.kernels.special import exp_negative, log1p_positive, log_sigmoid_of, sigmoid_of
 
-SPARE_ROWS = 5
 LOWEST = float(np.finfo(np.float64).min)
-# Beyond this margin a row's curvature counts as zero, which keeps slow subnormal numbers out of the sums.
-UNDERFLOW_MARGIN = 600.0
-# A probability below this is saturated: the row has too little curvature to constrain the coefficients.
-SATURATED = 1e-8
-
-# The kinds of prediction.
-MARGINS, PROBABILITIES, LOG_PROBABILITIES = range(3)
-
-
-class Target(NamedTuple):
-    """The labels, weights and offsets of the rows. An empty array means weights of 1, or no offsets."""
-
-    labels: np.ndarray  # with two classes the fraction of successes (float64); otherwise the class (int32)
-    weights: np.ndarray
-    offsets: np.ndarray  # outputs × rows
 
 
 @inlined
@@ -210,7 +195,7 @@ def apply_curvature(
 
 @inlined
 def write_predictions(
-    z: np.ndarray, intercept: np.ndarray, m: int, kind: int, spare: np.ndarray, result: np.ndarray
+    z: np.ndarray, intercept: np.ndarray, m: int, kind: int | None, spare: np.ndarray, result: np.ndarray
 ) -> bool:
     """Add the intercept to `z` and fill `m` rows of `result`. Return whether every margin was finite."""
     n_outputs = z.shape[0]
@@ -220,19 +205,26 @@ def write_predictions(
         for t in range(m):
             z[k, t] += intercept[k]
             finite &= abs(z[k, t]) < np.inf
-    if kind == MARGINS or n_outputs > 1:
-        if kind != MARGINS:
-            softmax(z, m, kind, spare)
-        for k in range(n_outputs):
-            for t in range(m):
-                out[t * n_outputs + k] = z[k, t]
-    elif kind == PROBABILITIES:
+    if kind is not None:
+        if n_outputs == 1:
+            write_two_classes(z[0], m, kind, result)
+            return finite
+        softmax(z, m, kind, spare)
+    for k in range(n_outputs):
         for t in range(m):
-            out[2 * t], out[2 * t + 1] = sigmoid_of(-z[0, t]), sigmoid_of(z[0, t])
+            out[t * n_outputs + k] = z[k, t]
+    return finite
+
+
+@inlined
+def write_two_classes(margins: np.ndarray, m: int, kind: int, result: np.ndarray) -> None:
+    out = result.flat
+    if kind == PROBABILITIES:
+        for t in range(m):
+            out[2 * t], out[2 * t + 1] = sigmoid_of(-margins[t]), sigmoid_of(margins[t])
     else:
         for t in range(m):
-            out[2 * t], out[2 * t + 1] = log_sigmoid_of(-z[0, t]), log_sigmoid_of(z[0, t])
-    return finite
+            out[2 * t], out[2 * t + 1] = log_sigmoid_of(-margins[t]), log_sigmoid_of(margins[t])
 
 
 @inlined

@@ -3,10 +3,10 @@
 import numpy as np
 
 from fastlogreg.kernels import link
-from fastlogreg.kernels.link import SPARE_ROWS, Target
+from fastlogreg.kernels.arguments import SPARE_ROWS, Storage, Target
+from fastlogreg.kernels.launch import block_range, parallel
 from fastlogreg.kernels.passes import clear
-from fastlogreg.kernels.threads import block_range, parallel
-from fastlogreg.kernels.tiles import Storage, add_margins, add_sums, load_tile
+from fastlogreg.kernels.tiles import add_margins, add_sums, load_tile
 
 
 @parallel

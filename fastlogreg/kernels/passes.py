@@ -7,13 +7,10 @@ A block goes through its rows one tile at a time; `link.py` describes `lo`, `m`,
 import numpy as np
 
 from fastlogreg.kernels import link
-from fastlogreg.kernels.jit import inlined, kernel
-from fastlogreg.kernels.link import SPARE_ROWS, Target
-from fastlogreg.kernels.threads import block_range, parallel
-from fastlogreg.kernels.tiles import Storage, add_margins, add_sums, load_tile, scan_tile
-
-# Scaled row norms are stored as float32.
-LARGEST_ROW_NORM = float(np.finfo(np.float32).max)
+from fastlogreg.kernels.arguments import LARGEST_ROW_NORM, SPARE_ROWS, Storage, Target
+from fastlogreg.kernels.jit import inlined
+from fastlogreg.kernels.launch import block_range, parallel
+from fastlogreg.kernels.tiles import add_margins, add_sums, load_tile, scan_tile
 
 
 @inlined
@@ -152,11 +149,14 @@ def predict(
     coef: np.ndarray,
     intercept: np.ndarray,
     offsets: np.ndarray,
-    kind: int,
+    kind: int | None,
     out: np.ndarray,
     finite: np.ndarray,
 ) -> None:
-    """Write predictions of this `kind` to `out`, and to `finite[block]` whether every margin was finite."""
+    """Write predictions of this `kind` to `out`, and to `finite[block]` whether every margin was finite.
+
+    A `kind` of None means margins, and compiles none of the code for probabilities.
+    """
     tile = tiles[block]
     spare, z = work[block, :SPARE_ROWS], work[block, SPARE_ROWS:]
     start, stop = block_range(block, n_blocks, X.n_rows)
@@ -168,21 +168,6 @@ def predict(
         add_margins(X, lo, m, tile, coef, z)
         all_finite &= link.write_predictions(z, intercept, m, kind, spare, out[lo:])
     finite[block] = all_finite
-
-
-@kernel
-def predict_few(
-    X: np.ndarray, coef: np.ndarray, intercept: np.ndarray, kind: int, work: np.ndarray, out: np.ndarray
-) -> bool:
-    """Do as `predict`, for so few dense rows that preparing tiles would take longer than the products."""
-    z = work[SPARE_ROWS:]
-    for t in range(len(X)):
-        for k in range(len(coef)):
-            margin = 0.0
-            for j in range(X.shape[1]):
-                margin += X[t, j] * coef[k, j]
-            z[k, t] = margin
-    return link.write_predictions(z, intercept, len(X), kind, work[:SPARE_ROWS], out)
 
 
 @parallel

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numba import uint64
 
+from fastlogreg.kernels.arguments import Sparse
 from fastlogreg.kernels.dual_epochs import apply_l1
-from fastlogreg.kernels.threads import block_range, parallel
-from fastlogreg.kernels.tiles import Sparse, value_at
+from fastlogreg.kernels.launch import block_range, parallel
+from fastlogreg.kernels.tiles import value_at
 
 
 class ProximalTerm(NamedTuple):

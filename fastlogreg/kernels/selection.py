@@ -2,13 +2,12 @@
 
 import numpy as np
 from numba import int32, uint32, uint64
-from numba.cpython.unsafe.numbers import trailing_zeros
 
+from fastlogreg.kernels.arguments import Dense, Sparse, Target
 from fastlogreg.kernels.jit import inlined
-from fastlogreg.kernels.link import Target
+from fastlogreg.kernels.launch import block_range, parallel
+from fastlogreg.kernels.numba_internals import trailing_zeros
 from fastlogreg.kernels.simd import prefetch
-from fastlogreg.kernels.threads import block_range, parallel
-from fastlogreg.kernels.tiles import Dense, Sparse
 
 # 2³² over the golden ratio, and over √2: multiples of these fill [0, 1) evenly, and have no short period.
 ROW_STEP, DRAW_STEP = 2654435769, 3037000499

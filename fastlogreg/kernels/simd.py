@@ -5,13 +5,14 @@ except where a docstring says otherwise. A `stream` argument says what to prefet
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 from llvmlite import binding, ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
+
+from fastlogreg.kernels.numba_internals import cgutils
 
 CPU_FEATURES = numba.config.CPU_FEATURES
 if CPU_FEATURES is None:
@@ -23,6 +24,8 @@ STRIP = 4 if LANES == 8 else 3
 
 INDEX = ir.IntType(64)
 INT32 = ir.IntType(32)
+BYTE = ir.IntType(8)
+POINTER = ir.PointerType()
 VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 ZERO = ir.Constant(VECTOR, [0.0] * LANES)
 
@@ -30,6 +33,21 @@ ZERO = ir.Constant(VECTOR, [0.0] * LANES)
 def padded(size: int) -> int:
     """Round `size` up to a multiple of LANES."""
     return -(-size // LANES) * LANES
+
+
+class Address(NamedTuple):
+    """An LLVM pointer, which is opaque, and the type of the elements that it points to."""
+
+    pointer: Any
+    element: Any
+
+
+class Array(NamedTuple):
+    """The LLVM values that make up an array."""
+
+    data: Address
+    shape: Any
+    strides: Any
 
 
 class Emitter:
@@ -41,13 +59,16 @@ class Emitter:
         self.args = self.unwrap_arrays(signature.args, values)
 
     def unwrap_arrays(self, kinds: Iterable[Any], values: Sequence[Any]) -> list[Any]:
-        """Return the values, with each array as a structure that has `data`, `shape` and `strides`."""
-        context = self.context
-        builder = self.builder
+        """Return the values, with each array as an `Array`."""
         return [
-            context.make_array(kind)(context, builder, value) if isinstance(kind, types.Array) else value
+            self.array(kind, value) if isinstance(kind, types.Array) else value
             for kind, value in zip(kinds, values, strict=True)
         ]
+
+    def array(self, kind: Any, value: Any) -> Array:
+        fields = self.context.make_array(kind)(self.context, self.builder, value)
+        data = Address(fields.data, self.context.get_data_type(kind.dtype))
+        return Array(data, fields.shape, fields.strides)
 
     def plus(self, index: Any, constant: int) -> Any:
         return self.builder.add(index, INDEX(constant))
@@ -55,34 +76,41 @@ class Emitter:
     def shape(self, array: Any) -> list[Any]:
         return cgutils.unpack_tuple(self.builder, array.shape)
 
-    def at(self, array: Any, *indices: Any) -> Any:
+    def advance(self, address: Address, count: Any, unit: Any = None) -> Address:
+        """Return the address moved on by `count` of its elements, or of another `unit`."""
+        pointer = self.builder.gep(address.pointer, [count], source_etype=unit or address.element)
+        pointer.type = POINTER  # Numba's own pointers are still typed
+        return Address(pointer, address.element)
+
+    def at(self, array: Array, *indices: Any) -> Address:
         """Return the address of an element. The last axis is taken to be contiguous."""
-        b = self.builder
-        pointer = array.data
+        address = array.data
         if len(indices) == 2:
-            pointer = self.strided(array, pointer, 0, indices[0])
-        return b.gep(pointer, [indices[-1]])
+            address = self.strided(array, address, 0, indices[0])
+        return self.advance(address, indices[-1])
 
-    def strided(self, array: Any, pointer: Any, axis: int, index: Any) -> Any:
-        """Return `pointer` advanced by `index` steps along an axis of `array`."""
+    def strided(self, array: Array, address: Address, axis: int, index: Any) -> Address:
+        """Return `address` advanced by `index` steps along an axis of `array`."""
         b = self.builder
-        offset = b.mul(index, b.extract_value(array.strides, axis))
-        return b.bitcast(b.gep(b.bitcast(pointer, cgutils.voidptr_t), [offset]), pointer.type)
+        return self.advance(address, b.mul(index, b.extract_value(array.strides, axis)), BYTE)
 
-    def load(self, pointer: Any) -> Any:
-        kind = ir.VectorType(pointer.type.pointee, LANES)
-        return self.builder.load(self.builder.bitcast(pointer, kind.as_pointer()), align=1)
+    def load(self, address: Address) -> Any:
+        return self.builder.load(address.pointer, align=1, typ=ir.VectorType(address.element, LANES))
 
-    def load_real(self, pointer: Any, dtype: Any, limit: Any = None) -> Any:
+    def load_broadcast(self, address: Address) -> Any:
+        """Load one element into every lane."""
+        return self.broadcast(self.builder.load(address.pointer, typ=address.element))
+
+    def load_real(self, address: Address, dtype: Any, limit: Any = None) -> Any:
         """Load a vector of any real dtype as float64. Lanes from `limit` on are not read, and are zero."""
         b = self.builder
         if limit is None:
-            vector = self.load(pointer)
+            vector = self.load(address)
         else:
-            kind = ir.VectorType(pointer.type.pointee, LANES)
+            kind = ir.VectorType(address.element, LANES)
             mask = b.icmp_signed("<", ir.VectorType(INDEX, LANES)(list(range(LANES))), self.broadcast(limit))
-            arguments = [b.bitcast(pointer, kind.as_pointer()), INT32(1), mask, kind(None)]
-            name = f"llvm.masked.load.v{LANES}{pointer.type.pointee.intrinsic_name}.p0"
+            arguments = [address.pointer, INT32(1), mask, kind(None)]
+            name = f"llvm.masked.load.v{LANES}{address.element.intrinsic_name}.p0"
             call = ir.FunctionType(kind, [argument.type for argument in arguments])
             vector = b.call(cgutils.get_or_insert_function(b.module, call, name), arguments)
         if isinstance(dtype, types.Integer):
@@ -94,11 +122,11 @@ class Emitter:
         rest = self.builder.urem(count, INDEX(LANES))
         return self.builder.sub(count, rest), rest
 
-    def store(self, vector: Any, pointer: Any) -> None:
-        self.builder.store(vector, self.builder.bitcast(pointer, VECTOR.as_pointer()), align=1)
+    def store(self, vector: Any, address: Address) -> None:
+        self.builder.store(vector, address.pointer, align=1)
 
-    def add_to(self, pointer: Any, vector: Any) -> None:
-        self.store(self.builder.fadd(self.load(pointer), vector), pointer)
+    def add_to(self, address: Address, vector: Any) -> None:
+        self.store(self.builder.fadd(self.load(address), vector), address)
 
     def shuffle(self, first: Any, second: Any, lanes: Sequence[int]) -> Any:
         return self.builder.shuffle_vector(
@@ -162,17 +190,17 @@ class Emitter:
         address = cgutils.alloca_once_value(b, b.extract_value(stream, 0))
 
         def advance() -> None:
-            self.prefetch(b.inttoptr(b.load(address), cgutils.voidptr_t))
+            self.prefetch(b.inttoptr(b.load(address), POINTER))
             b.store(b.add(b.load(address), b.extract_value(stream, 1)), address)
 
         return advance
 
     def prefetch(self, pointer: Any) -> None:
         b = self.builder
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
+        kind = ir.FunctionType(ir.VoidType(), [POINTER, INT32, INT32, INT32])
         function = cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0")
         # The constants ask for a read, into every level of cache, of data rather than instructions.
-        b.call(function, [b.bitcast(pointer, cgutils.voidptr_t), INT32(0), INT32(3), INT32(1)])
+        b.call(function, [pointer, INT32(0), INT32(3), INT32(1)])
 
 
 @intrinsic
@@ -195,7 +223,7 @@ def combine(typing: Any, out: Any, left: Any, right: Any, depth: Any, upper: Any
             with cgutils.for_range(builder, depth) as loop:
                 prefetch_next()
                 line = e.strided(left, left.data, 1, loop.index)
-                lefts = (e.broadcast(builder.load(e.strided(left, line, 0, row))) for row in rows)
+                lefts = (e.load_broadcast(e.strided(left, line, 0, row)) for row in rows)
                 e.accumulate(sums, lefts, [e.load(e.at(right, loop.index, column)) for column in columns])
             for row, row_sums in zip(rows, sums, strict=True):
                 for column, total in zip(columns, row_sums, strict=True):
@@ -261,9 +289,9 @@ def copy_row(
         out, row, source, start, count, centre, scale, ahead = e.args
 
         def put(j: Any, limit: Any = None) -> None:
-            pointer = e.at(source, builder.add(start, j))
-            e.prefetch(builder.gep(pointer, [ahead]))
-            centred = builder.fsub(e.load_real(pointer, dtype, limit), e.load(e.at(centre, j)))
+            address = e.at(source, builder.add(start, j))
+            e.prefetch(e.advance(address, ahead).pointer)
+            centred = builder.fsub(e.load_real(address, dtype, limit), e.load(e.at(centre, j)))
             e.store(builder.fmul(centred, e.broadcast(scale)), e.at(out, row, j))
 
         e.chunks(count, (LANES,), lambda j, _: put(j))
@@ -279,6 +307,6 @@ def prefetch(typing: Any, array: Any, index: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         e = Emitter(context, builder, signature, values)
-        e.prefetch(e.at(*e.args))
+        e.prefetch(e.at(*e.args).pointer)
 
     return types.void(array, types.int64), generate

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fastlogreg.kernels.jit import exactly_ordered
+from fastlogreg.kernels.numba_internals import cgutils
 
 # ln 2 in two parts, the first short enough that its product with an exponent is exact.
 LN2_HIGH, LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fastlogreg.kernels import link
+from fastlogreg.kernels.arguments import SPARE_ROWS, Dense, Sparse, Storage, Target
 from fastlogreg.kernels.jit import inlined, kernel
-from fastlogreg.kernels.link import SPARE_ROWS, Target
 from fastlogreg.kernels.soft_threshold import soft_threshold
-from fastlogreg.kernels.tiles import Dense, Sparse, Storage, add_margins, add_sums, by_storage, load_tile
+from fastlogreg.kernels.tiles import add_margins, add_sums, by_storage, load_tile
 
 # The second axis of `StepRule.columns`.
 STEP_SIZE, GRADIENT_FRACTION, L1_THRESHOLD, L2_SHRINKAGE, LOWER, UPPER = range(6)

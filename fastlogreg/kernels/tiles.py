@@ -11,52 +11,17 @@ column together. `z` is outputs × rows of the tile, and X² is X squared entry 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numba import int64, uint64
 from numba.extending import overload
 
+from fastlogreg.kernels.arguments import BOUNDED_ROWS, Dense, InColumns, InRows, Sparse, Storage
 from fastlogreg.kernels.in_columns import margins_in_columns, sums_in_columns
 from fastlogreg.kernels.in_rows import STREAMS, row_dots, row_sums
 from fastlogreg.kernels.jit import INLINED, inlined
 from fastlogreg.kernels.simd import LANES, combine, copy_row, dots, prefetch
-
-# Dense column bounds come from sums of squares over groups of this many rows. More would be too loose.
-BOUNDED_ROWS = 128
-
-
-class Dense(NamedTuple):
-    """A dense matrix. Passes copy each tile to float64 scratch space, centring it on the way."""
-
-    data: np.ndarray  # flat, of any real dtype
-    stride: int  # between rows if `by_row`, otherwise between columns
-    by_row: bool
-    n_rows: int
-    n_features: int
-    centre: np.ndarray  # padded; entry `n_features` is -1 with an intercept, and otherwise 0
-
-
-class InRows(Dense):
-    """A row-major matrix that is read in place: one output uses each entry too few times to repay a copy."""
-
-
-class InColumns(Dense):
-    """A column-major matrix that is read in place, for the same reason as `InRows`."""
-
-
-class Sparse(NamedTuple):
-    """A matrix in CSR form."""
-
-    data: np.ndarray | None  # None if all are 1
-    indices: Any  # unsigned, and rising within a row. Column sweeps take None for rows that are full.
-    indptr: np.ndarray
-    n_rows: int
-    n_features: int
-    one: float  # the value in the intercept's column: 1 with an intercept, and otherwise 0
-
-
-Storage = Dense | Sparse
 
 
 def by_storage(

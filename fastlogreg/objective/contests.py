@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fastlogreg.kernels.link import SATURATED
+from fastlogreg.kernels.arguments import SATURATED
 from fastlogreg.objective.memory_loss import MemoryHessian, MemoryLoss
 
 # A contest may be separated only if the other class is less than this many times as likely as the row's own.

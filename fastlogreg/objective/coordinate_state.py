@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastlogreg.kernels import column_sweeps
+from fastlogreg import kernels
 from fastlogreg.objective.memory_loss import MemoryHessian
 from fastlogreg.objective.penalised_loss import Point
 from fastlogreg.objective.penalty import Penalty
@@ -47,8 +47,8 @@ class CoordinateState:
             diagonal = diagonal + moments.means**2 * moments.totals
         per_coefficient = point.coef, point.loss.gradient, diagonal, moments.means
         per_column = penalty.l1, penalty.l2, penalty.lower, penalty.upper
-        self.transposed, places = self.loss.design.by_column
-        self.coordinates = column_sweeps.Coordinates(
+        self.transposed, places = self.loss.compiled_design.by_column
+        self.coordinates = kernels.column_sweeps.Coordinates(
             outputs.copy(),
             np.append(places, -1)[columns],
             *(values[self.swept] for values in per_coefficient),
@@ -66,7 +66,7 @@ class CoordinateState:
             self.moving.append(self.rows.mean_moves)
         self.previous = [values.copy() for values in self.moving]
 
-    def row_state(self, step: np.ndarray) -> column_sweeps.RowState:
+    def row_state(self, step: np.ndarray) -> "kernels.column_sweeps.RowState":
         shape = self.probabilities.shape
         if self.loss.is_sparse:  # its columns visit rows at random, so a row's two numbers share a cache line
             moves, curvatures = np.zeros((*shape, 2)).transpose(2, 0, 1)
@@ -76,30 +76,32 @@ class CoordinateState:
             moves[:] = self.loss.margins(step).T
         if self.is_binary:
             curvatures[:] = self.probabilities
-            return column_sweeps.RowState(moves, curvatures, np.zeros(shape[1]))
+            return kernels.column_sweeps.RowState(moves, curvatures, np.zeros(shape[1]))
         curvatures[:] = self.probabilities * self.loss.weights
-        return column_sweeps.RowState(moves, curvatures, np.einsum("ki,ki->i", self.probabilities, moves))
+        return kernels.column_sweeps.RowState(
+            moves, curvatures, np.einsum("ki,ki->i", self.probabilities, moves)
+        )
 
     def value(self) -> float:
         """Return the change of the model plus the penalty between `point` and `x`."""
         swept = self.coordinates
         step = self.x - swept.start
         intercept_move = step[-1] if self.is_binary and self.loss.has_intercept else 0.0
-        value = column_sweeps.curvature_of_moves(self.rows, intercept_move) / 2
+        value = kernels.column_sweeps.curvature_of_moves(self.rows, intercept_move) / 2
         value += step @ (swept.gradient + swept.l2 * (self.x + swept.start) / 2)
         return value + swept.l1 @ (np.abs(self.x) - np.abs(swept.start))
 
     def sweep(self, momentum: float, random: np.random.Generator) -> None:
         """Extrapolate along the last sweep's move, then minimise over each coordinate in random order."""
         for values, previous in zip(self.moving, self.previous, strict=True):
-            column_sweeps.extrapolate(values, previous, momentum)
+            kernels.column_sweeps.extrapolate(values, previous, momentum)
         arguments = self.transposed, self.coordinates
         if self.is_binary:
             order = random.permutation(len(self.x) - 1)
-            column_sweeps.sweep_binary(*arguments, order, self.total_curvature, self.x, self.rows)
+            kernels.column_sweeps.sweep_binary(*arguments, order, self.total_curvature, self.x, self.rows)
         else:
             order = random.permutation(len(self.x))
-            column_sweeps.sweep_softmax(*arguments, order, self.probabilities, self.x, self.rows)
+            kernels.column_sweeps.sweep_softmax(*arguments, order, self.probabilities, self.x, self.rows)
         self.loss.meter.entries += self.loss.n_entries
 
     def coef(self) -> np.ndarray:

@@ -8,13 +8,11 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit
 
+from fastlogreg import kernels
+from fastlogreg.deferred import special
 from fastlogreg.design.matrix import PILOT_ROWS, spread_rows
-from fastlogreg.kernels import dual_epochs
-from fastlogreg.kernels.active_set import LEAST_CURVATURE
-from fastlogreg.kernels.dual_epochs import BUCKET_ROWS, LOGITS, PROBABILITIES, SCRATCH_LINES
-from fastlogreg.kernels.proximal_term import ProximalTerm, sum_column_curvatures, update_proximal_term
+from fastlogreg.kernels.arguments import LEAST_CURVATURE
 from fastlogreg.kernels.threads import block_count
 from fastlogreg.objective.interface import Evaluation
 from fastlogreg.objective.memory_loss import MemoryHessian, MemoryLoss
@@ -63,7 +61,7 @@ def copy_count(loss: MemoryLoss) -> int:
         MIN_ENTRIES_PER_COPIED_COLUMN * loss.n_features, MIN_WORK_PER_COPY // loss.n_outputs
     )
     affordable = min(MAX_COPIES, loss.n_entries // entries_per_copy)
-    return max(1, min(loss.design.block_count(loss.n_outputs), affordable))
+    return max(1, min(loss.compiled_design.block_count(loss.n_outputs), affordable))
 
 
 class DualVariables:
@@ -78,10 +76,12 @@ class DualVariables:
         self.l1 = None if penalty.is_smooth else penalty.l1
         self.is_cold = True  # no row has contributed to the tables yet
         self.n_columns = loss.n_features + 1
-        n_lines = self.n_columns if loss.n_outputs == 1 else self.n_columns + SCRATCH_LINES
+        n_lines = (
+            self.n_columns if loss.n_outputs == 1 else self.n_columns + kernels.dual_epochs.SCRATCH_LINES
+        )
         self.tables = np.zeros((copy_count(loss), n_lines, loss.n_outputs + 1))
         self.duals = np.zeros((loss.design.n_rows, 2, loss.n_outputs))
-        self.proximal = ProximalTerm(
+        self.proximal = kernels.proximal_term.ProximalTerm(
             coef=np.zeros((self.n_columns, loss.n_outputs)),
             centres=np.zeros((self.n_columns, loss.n_outputs)),
             l2=penalty.l2,
@@ -90,21 +90,21 @@ class DualVariables:
             shape=np.zeros(self.n_columns),
         )
         # These two are views, which the kernels keep up to date.
-        self.probabilities = self.duals[:, PROBABILITIES].T  # outputs × rows
+        self.probabilities = self.duals[:, kernels.dual_epochs.PROBABILITIES].T  # outputs × rows
         self.coef = self.proximal.coef.T  # outputs × columns
 
     def start_cold(self, coef: np.ndarray, priors: np.ndarray) -> None:
         """Start from `coef`, with `priors` standing in for each row's probabilities until its first visit."""
         self.coef[:] = coef
-        self.duals[:, PROBABILITIES] = priors
+        self.duals[:, kernels.dual_epochs.PROBABILITIES] = priors
 
     def start_warm(self, coef: np.ndarray, evaluation: Evaluation) -> None:
         """Start from `coef` and the probabilities that it predicts, given the loss's evaluation there."""
         assert isinstance(evaluation.hessian, MemoryHessian)
         self.coef[:] = coef
         logits = self.loss.log_odds(coef)
-        self.duals[:, LOGITS] = logits
-        self.probabilities[:] = expit(logits.T) if len(coef) == 1 else evaluation.hessian.state
+        self.duals[:, kernels.dual_epochs.LOGITS] = logits
+        self.probabilities[:] = special.expit(logits.T) if len(coef) == 1 else evaluation.hessian.state
         self.tables[:, : self.n_columns, :-1] -= evaluation.gradient.T
         self.is_cold = False
 
@@ -138,8 +138,8 @@ class DualVariables:
             rows = spread_rows(n_rows, max(PILOT_ROWS, n_rows // one_row_in))
             sampled = np.zeros(n_rows)  # the kernel skips rows of zero curvature
             sampled[rows] = curvatures[rows] * (n_rows / len(rows))
-        sums = np.zeros((loss.design.block_count(1), self.n_columns, 2))
-        sum_column_curvatures(len(sums), loss.design.storage, sampled, sums)
+        sums = np.zeros((loss.compiled_design.block_count(1), self.n_columns, 2))
+        kernels.proximal_term.sum_column_curvatures(len(sums), loss.compiled_design.storage, sampled, sums)
         loss.meter.entries += loss.n_entries * np.count_nonzero(sampled) / n_rows
 
         total = curvatures.sum() + LEAST_CURVATURE
@@ -154,11 +154,11 @@ class DualVariables:
     def visit_rows(self, random: np.random.Generator) -> EpochTotals:
         """Update each row's probabilities once, in random order. `move_centres` must follow."""
         loss = self.loss
-        epoch = dual_epochs.binary_epoch if loss.n_outputs == 1 else dual_epochs.softmax_epoch
-        order = random.permutation(math.ceil(loss.design.n_rows / BUCKET_ROWS))
+        epoch = kernels.dual_epochs.binary_epoch if loss.n_outputs == 1 else kernels.dual_epochs.softmax_epoch
+        order = random.permutation(math.ceil(loss.design.n_rows / kernels.dual_epochs.BUCKET_ROWS))
         n_copies = len(self.tables)
         totals = np.empty((n_copies, 3))
-        X = loss.design.storage
+        X = loss.compiled_design.storage
         epoch(n_copies, X, loss.target, order, self.is_cold, self.l1, self.tables, self.duals, totals)
         loss.meter.entries += loss.n_entries
 
@@ -173,7 +173,9 @@ class DualVariables:
         """Merge the threads' copies, update `coef`, and centre a proximal term of this scale ahead of it."""
         n_blocks = block_count(self.tables.size * WORK_PER_TABLE_ENTRY, self.loss.design.n_jobs)
         totals = np.empty((n_blocks, len(MoveTotals._fields)))
-        update_proximal_term(n_blocks, self.proximal, self.l1, scale, momentum, self.tables, totals)
+        kernels.proximal_term.update_proximal_term(
+            n_blocks, self.proximal, self.l1, scale, momentum, self.tables, totals
+        )
         return MoveTotals(*totals.sum(axis=0))
 
     def gradient(self) -> np.ndarray:

@@ -10,11 +10,12 @@ is called the term's curvature.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from operator import methodcaller
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+
+from fastlogreg.caching import cached_property
 
 # The most coefficients for which a Hessian is ever formed: 200 MB of it.
 HESSIAN_LIMIT = 5000
@@ -53,6 +54,7 @@ class Shape:
     # Rough times, in vector multiply-adds for each lane, of one pass and of one term of the Hessian.
     pass_cost: float
     term_cost: float
+    is_compiled: bool = True  # small data is not, and so has no use of methods that exist only as kernels
 
     @property
     def is_tall(self) -> bool:
@@ -74,6 +76,8 @@ class Shape:
 
 class HessianOperator(ABC):
     """The loss's Hessian H at one point."""
+
+    is_compiled = True  # as its loss is
 
     @abstractmethod
     def matrix(self, n_terms: float = np.inf, lower_bound: bool = False) -> np.ndarray:
@@ -115,7 +119,7 @@ class Evaluation(NamedTuple):
 
     value: float
     gradient: np.ndarray
-    saturated: bool  # whether any row has a probability below `kernels.link.SATURATED`
+    saturated: bool  # whether any row has a probability below `kernels.arguments.SATURATED`
     hessian: HessianOperator
 
 

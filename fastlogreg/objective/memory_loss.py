@@ -1,19 +1,22 @@
 """The loss of rows that are held in this process, and its Hessian."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import expit, softmax
 
+from fastlogreg import kernels
+from fastlogreg.caching import cached_property
+from fastlogreg.deferred import special
+from fastlogreg.design.array_matrix import ArrayMatrix
+from fastlogreg.design.compiled_matrix import CompiledMatrix
 from fastlogreg.design.dense import DenseMatrix
+from fastlogreg.design.formats import small_array
 from fastlogreg.design.gram_matrix import Sampling, gram_matrix
-from fastlogreg.design.matrix import PILOT_ROWS, DesignMatrix, read_only, spread_rows
+from fastlogreg.design.matrix import PILOT_ROWS, DesignMatrix, read_only, resolution_of, spread_rows
+from fastlogreg.design.numpy_matrix import NumpyMatrix
 from fastlogreg.design.sparse import SparseMatrix
-from fastlogreg.kernels import passes
-from fastlogreg.kernels.link import Target
-from fastlogreg.kernels.selection import pick_rows
+from fastlogreg.kernels.arguments import Target
 from fastlogreg.kernels.threads import block_count
 from fastlogreg.objective.interface import (
     RELATIVE_BLUR,
@@ -24,6 +27,7 @@ from fastlogreg.objective.interface import (
     Meter,
     add_up,
 )
+from fastlogreg.objective.numpy_link import derivatives, softmax_changes
 from fastlogreg.objective.target import class_totals_of, make_target, weighted_rows
 
 # A column's centre is the median of this many rows.
@@ -35,22 +39,10 @@ OUTLYING = 10
 # A sample may take this many bytes for each row of the whole, and this many more.
 SAMPLE_BYTES_PER_ROW = 12
 SAMPLE_BYTES = 2**24
-# Relative noise that sums and quotients leave in a column. Float32 has few bits, so less is put down to it.
-FLOAT64_RESOLUTION = 8 * float(np.finfo(np.float64).eps)
-FLOAT32_RESOLUTION = 2 * float(np.finfo(np.float32).eps)
 # A column bound can be this many times the standard deviation, even if no value lies far out.
 BOUND_SLACK = 32
 # `project` holds this many margins at a time.
 PROJECTED_MARGINS = 2**21
-
-
-def resolution_of(values: Any) -> float:
-    return FLOAT32_RESOLUTION if getattr(values, "dtype", None) == np.float32 else FLOAT64_RESOLUTION
-
-
-def softmax_changes(probabilities: np.ndarray, moves: np.ndarray) -> np.ndarray:
-    """Return the first-order change of probabilities, classes × rows, when their margins move."""
-    return probabilities * (moves - np.einsum("ki,ki->i", probabilities, moves))
 
 
 class MemoryLoss(Loss):
@@ -62,12 +54,13 @@ class MemoryLoss(Loss):
         is_sparse = isinstance(design, SparseMatrix)
         super().__init__(n_rows, design.n_features, design.n_entries, n_classes, is_sparse, True, *costs)
         self.design = design
+        self.is_compiled = design.is_compiled
         self.target = target
         self.meter = meter or Meter()
         self.centre = design.centre
         self.has_intercept = design.has_intercept
         self.class_totals = class_totals_of(target.labels, target.weights, n_classes)
-        self.resolution = resolution_of(design.storage.data)
+        self.resolution = resolution_of(design)
 
     @classmethod
     def of(
@@ -78,13 +71,20 @@ class MemoryLoss(Loss):
         has_intercept: bool,
         n_jobs: int | None,
         centre: np.ndarray | None = None,
+        by_size: bool = False,
     ) -> Self:
-        """Build the loss of a checked matrix, centred as suits it unless told. This refuses bad values."""
+        """Build the loss of a checked matrix, centred as suits it unless told. This refuses bad values.
+
+        With `by_size`, X is all of a job's data, and needs no kernels if it is small.
+        """
+        small = small_array(X, n_classes) if by_size else None
+        X = X if small is None else small
         few = weighted_rows(target.weights, X.shape[0], MEDIAN_ROWS)
         choose_centre = centre is None and has_intercept and len(few)
         if isinstance(X, np.ndarray):
-            centre = DenseMatrix.centre_of(X, few) if choose_centre else centre
-            loss = cls(DenseMatrix(X, n_jobs, has_intercept, centre), target, n_classes)
+            centre = ArrayMatrix.centre_of(X, few) if choose_centre else centre
+            kind = DenseMatrix if small is None else NumpyMatrix
+            loss = cls(kind(X, n_jobs, has_intercept, centre), target, n_classes)
             loss.scan  # noqa: B018 (this pass checks the values)
             return loss
         design = SparseMatrix.from_scipy(X, n_jobs, has_intercept)
@@ -92,6 +92,19 @@ class MemoryLoss(Loss):
         loss = cls(design if centre is None else design.centred(centre), target, n_classes)
         loss.resolution = resolution_of(X)  # since a centred copy is float64
         return loss
+
+    def compiled(self) -> Self:
+        """Return the same loss over a `CompiledMatrix`, for a method that exists only as kernels."""
+        design = self.design
+        if not isinstance(design, NumpyMatrix):
+            return self
+        dense = DenseMatrix(design.array, design.n_jobs, design.has_intercept, design.centre)
+        return type(self)(dense, self.target, self.n_classes, self.meter)
+
+    @property
+    def compiled_design(self) -> CompiledMatrix:
+        assert isinstance(self.design, CompiledMatrix)
+        return self.design
 
     def reweighted(self, weights: np.ndarray) -> Self:
         """Return the loss of the same rows under other weights, such as a training fold's."""
@@ -140,12 +153,18 @@ class MemoryLoss(Loss):
         return is_narrow & (bounds > 0) if np.count_nonzero(is_narrow) else is_narrow
 
     def evaluate(self, coef: np.ndarray, with_matrix: bool = False) -> Evaluation:
-        design = self.design
+        self.meter.entries += self.n_entries
+        if isinstance(self.design, NumpyMatrix):
+            with np.errstate(all="ignore"):  # a trial step may overflow
+                value, residuals, state, saturated = derivatives(self.design.margins(coef), self.target)
+                return Evaluation(value, self.design.sums(residuals), saturated, MemoryHessian(self, state))
+        design = self.compiled_design
         state = np.empty((len(coef), design.n_rows))
         gradients = design.new_sums(len(coef))
         totals = np.empty((len(gradients), 2))
-        passes.evaluate(*design.scratch(len(coef)), self.target, design.pack(coef), state, gradients, totals)
-        self.meter.entries += self.n_entries
+        kernels.passes.evaluate(
+            *design.scratch(len(coef)), self.target, design.pack(coef), state, gradients, totals
+        )
         value, n_saturated = map(sum, zip(*totals.tolist(), strict=True))
         return Evaluation(value, design.total(gradients), n_saturated > 0, MemoryHessian(self, state))
 
@@ -182,8 +201,8 @@ class MemoryLoss(Loss):
     def residuals_at(self, log_odds: np.ndarray) -> np.ndarray:
         labels = self.target.labels
         if self.n_outputs == 1:
-            return expit(log_odds) * (1 - labels) - expit(-log_odds) * labels
-        residuals = softmax(log_odds, axis=0)
+            return special.expit(log_odds) * (1 - labels) - special.expit(-log_odds) * labels
+        residuals = special.softmax(log_odds, axis=0)
         residuals[labels, np.arange(len(labels))] -= 1
         return residuals
 
@@ -198,7 +217,7 @@ class MemoryLoss(Loss):
             tail = np.exp(-np.abs(curvature_odds))
             changes = tail / (1 + tail) ** 2 * moves
         else:
-            changes = softmax_changes(softmax(curvature_odds, axis=0), moves)
+            changes = softmax_changes(special.softmax(curvature_odds, axis=0), moves)
         return self.residuals_at(log_odds) + changes
 
     def gradient_of(self, residuals: np.ndarray) -> np.ndarray:
@@ -222,13 +241,15 @@ class MemoryLoss(Loss):
         class_rates = rows_per_class / np.where(self.class_totals > 0, self.class_totals, 1)
         picked = np.empty(len(row_norms), bool)
         n_blocks = block_count(4 * len(picked), self.design.n_jobs)
-        pick_rows(n_blocks, self.target, row_norms, class_rates, picked)
+        kernels.selection.pick_rows(n_blocks, self.target, row_norms, class_rates, picked)
         rows = np.flatnonzero(picked)
         chances = class_rates[(labels[rows] + 0.5).astype(np.intp)] * row_norms[rows]
         return rows, np.minimum(1, chances * weights[rows] if len(weights) else chances)
 
     def sample(self, n_rows: int) -> Self:
-        data = self.design.storage.data
+        if not self.is_compiled:  # all its rows are few enough
+            return self
+        data = self.compiled_design.storage.data
         entry_bytes = 4 if data is None else data.itemsize
         row_bytes = 40 + self.n_entries / self.design.n_rows * entry_bytes
         n_rows = min(n_rows, int((SAMPLE_BYTES + SAMPLE_BYTES_PER_ROW * self.n_rows) / row_bytes))
@@ -271,6 +292,7 @@ class MemoryHessian(HessianOperator):
     def __init__(self, loss: MemoryLoss, state: np.ndarray) -> None:
         self.loss = loss
         self.state = state
+        self.is_compiled = loss.is_compiled
 
     def sampling_threshold(self, n_terms: float) -> float:
         """Return the curvature × row norm above which a term is sure to be among about `n_terms` drawn."""
@@ -289,7 +311,7 @@ class MemoryHessian(HessianOperator):
             np.fill_diagonal(pairs, 0)
             return np.diag(pairs.sum(axis=0)) - pairs
         all_terms = loss.n_rows if n_outputs == 1 else loss.n_terms
-        n_terms = min(n_terms, all_terms)
+        n_terms = min(n_terms, all_terms) if self.is_compiled else all_terms
         threshold = 0.0 if n_terms == all_terms else self.sampling_threshold(n_terms)
         sampling = Sampling(loss.scan[0], threshold, threshold > 0 and not lower_bound)
         loss.meter.entries += loss.n_entries * min(1, n_terms / max(1, loss.n_rows))
@@ -300,12 +322,17 @@ class MemoryHessian(HessianOperator):
 
     def product(self, direction: np.ndarray) -> np.ndarray:
         loss = self.loss
-        design = loss.design
+        loss.meter.entries += loss.n_entries
+        if isinstance(loss.design, NumpyMatrix):
+            moves = loss.design.margins(direction)
+            if len(moves) == 1:
+                return loss.design.sums(self.state * moves)
+            return loss.design.sums(softmax_changes(self.state, moves) * loss.weights)
+        design = loss.compiled_design
         products = design.new_sums(len(direction))
-        passes.hessian_product(
+        kernels.passes.hessian_product(
             *design.scratch(len(direction)), loss.target.weights, design.pack(direction), self.state, products
         )
-        loss.meter.entries += loss.n_entries
         return design.total(products)
 
     def project(self, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

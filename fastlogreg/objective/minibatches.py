@@ -4,18 +4,16 @@
 """
 
 import math
-from functools import cached_property
 
 import numpy as np
 
+from fastlogreg import kernels
+from fastlogreg.caching import cached_property
 from fastlogreg.design.centring import shifted
+from fastlogreg.design.compiled_matrix import aligned_zeros
 from fastlogreg.design.dense import DenseMatrix
-from fastlogreg.design.matrix import aligned_zeros
 from fastlogreg.design.sparse import SparseMatrix
-from fastlogreg.kernels import svrg_steps
-from fastlogreg.kernels.link import SPARE_ROWS
-from fastlogreg.kernels.simd import padded
-from fastlogreg.kernels.svrg_steps import COEF, CORRECTION, SNAPSHOT, StepRule
+from fastlogreg.kernels.arguments import SPARE_ROWS
 from fastlogreg.kernels.threads import WORK_PER_BLOCK
 from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.objective.penalty import Penalty
@@ -35,6 +33,7 @@ class Centring:
     """
 
     def __init__(self, loss: MemoryLoss, means: np.ndarray) -> None:
+        loss = loss.compiled()
         design = loss.design
         if isinstance(design, DenseMatrix) and loss.has_intercept:
             centred = DenseMatrix(design.array, design.n_jobs, True, loss.centre + means)
@@ -69,7 +68,7 @@ class Minibatches:
     def __init__(
         self, loss: MemoryLoss, repeats: np.ndarray, batch_size: int, random: np.random.Generator
     ) -> None:
-        self.loss = loss
+        self.loss = loss.compiled()
         self.repeats = repeats
         self.order = np.repeat(np.arange(len(repeats)), repeats)
         random.shuffle(self.order)
@@ -102,7 +101,7 @@ class Minibatches:
     @cached_property
     def packed_positions(self) -> np.ndarray:
         """Return the position of each coefficient, outputs × columns, in the kernels' flat vectors."""
-        design = self.loss.design
+        design = self.loss.compiled_design
         shape = design.packed_shape(self.loss.n_outputs)
         return np.ascontiguousarray(design.unpack(np.arange(np.prod(shape)).reshape(shape)))
 
@@ -111,7 +110,7 @@ class Minibatches:
 
         A small sparse batch moves only the columns in which it has an entry. Any other batch moves them all.
         """
-        design = self.loss.design
+        design = self.loss.compiled_design
         n_steps = np.full(design.n_features + 1, float(self.n_batches))
         if isinstance(design, SparseMatrix) and not self.has_large_batches:
             pattern = SparseMatrix(design.storage._replace(data=None), design.n_jobs)
@@ -139,7 +138,7 @@ class Minibatches:
         columns = np.column_stack(
             [step_sizes, fractions, l1_thresholds, l2_shrinkages, penalty.lower, penalty.upper]
         )
-        rule = StepRule(self.loss.design.pack(gradient).flatten(), columns)
+        rule = kernels.svrg_steps.StepRule(self.loss.compiled_design.pack(gradient).flatten(), columns)
         return self.run(rule, snapshot, snapshot)
 
     def run_whitened(
@@ -156,7 +155,7 @@ class Minibatches:
         `gradient` is that of all but the L2 penalty, at the snapshot. Only the coefficients at the flat
         indices `free` move, and `preconditioner` is a square matrix over those.
         """
-        rule = StepRule(
+        rule = kernels.svrg_steps.StepRule(
             gradient.ravel()[free] / self.n_batches,
             free=self.packed_positions.ravel()[free],
             preconditioner=preconditioner,
@@ -165,22 +164,23 @@ class Minibatches:
         )
         return self.run(rule, snapshot, start)
 
-    def run(self, rule: StepRule, snapshot: np.ndarray, start: np.ndarray) -> np.ndarray:
+    def run(self, rule: "kernels.svrg_steps.StepRule", snapshot: np.ndarray, start: np.ndarray) -> np.ndarray:
         """Take a step by `rule` for each batch, and return the coefficients."""
-        design = self.loss.design
+        design = self.loss.compiled_design
         vectors = aligned_zeros(3, *design.packed_shape(len(start)))
-        vectors[SNAPSHOT] = design.pack(snapshot)
-        vectors[COEF] = design.pack(start)
+        svrg_steps = kernels.svrg_steps
+        vectors[svrg_steps.SNAPSHOT] = design.pack(snapshot)
+        vectors[svrg_steps.COEF] = design.pack(start)
         if self.has_large_batches:
             self.run_large_batches(rule, vectors)
         else:
             self.run_small_batches(rule, vectors)
-        return design.unpack(vectors[COEF]).copy("K")
+        return design.unpack(vectors[svrg_steps.COEF]).copy("K")
 
-    def run_large_batches(self, rule: StepRule, vectors: np.ndarray) -> None:
+    def run_large_batches(self, rule: "kernels.svrg_steps.StepRule", vectors: np.ndarray) -> None:
         """Update `vectors` in place, summing each batch's correction over chunks in parallel passes."""
-        snapshot, coef, correction = map(self.loss.design.unpack, vectors)
-        flat_vectors = vectors.reshape(len(vectors), -1)
+        snapshot, coef, correction = map(self.loss.compiled_design.unpack, vectors)
+        _, flat_coef, flat_correction = vectors.reshape(len(vectors), -1)
         for start in range(0, self.n_draws, self.batch_size):
             stop = min(start + self.batch_size, self.n_draws)
             if not np.array_equal(coef, snapshot):  # at the snapshot, the correction is zero
@@ -188,9 +188,9 @@ class Minibatches:
                 edges = np.linspace(start, stop, n_chunks + 1).astype(np.intp)
                 for chunk in map(self.take, edges[:-1], edges[1:]):
                     correction += chunk.evaluate(coef).gradient - chunk.evaluate(snapshot).gradient
-            svrg_steps.step_all(rule, self.packed_positions, flat_vectors[COEF], flat_vectors[CORRECTION])
+            kernels.svrg_steps.step_all(rule, self.packed_positions, flat_coef, flat_correction)
 
-    def run_small_batches(self, rule: StepRule, vectors: np.ndarray) -> None:
+    def run_small_batches(self, rule: "kernels.svrg_steps.StepRule", vectors: np.ndarray) -> None:
         """Update `vectors` in place, with one serial kernel call for each chunk of whole batches."""
         affordable_steps = CHUNK_STEP_WORK // (rule.preconditioner.size + 1)
         batches_per_chunk = max(1, min(self.chunk_rows // self.batch_size, affordable_steps))
@@ -200,18 +200,18 @@ class Minibatches:
         for start in range(0, self.n_draws, rows_per_chunk):
             chunk = self.take(start, start + rows_per_chunk)
             tile, work = self.scratch_for(chunk)
-            X = chunk.design.storage
-            svrg_steps.step_batches(
+            X = chunk.compiled_design.storage
+            kernels.svrg_steps.step_batches(
                 X, chunk.target, self.batch_size, rule, tile, work, vectors, flat_vectors, stepped
             )
             chunk.meter.entries += chunk.n_entries
 
     def scratch_for(self, chunk: MemoryLoss) -> tuple[np.ndarray, np.ndarray]:
         """Return the `tile` and `work` arrays of `step_batches`, with no more rows than a batch needs."""
-        design = chunk.design
+        design = chunk.compiled_design
         n_outputs = self.loss.n_outputs
         tile_rows, tile_shape = design.tile_shape(n_outputs)
-        tile_rows = min(tile_rows, padded(self.batch_size))
+        tile_rows = min(tile_rows, kernels.simd.padded(self.batch_size))
         if isinstance(design, DenseMatrix):
             tile_shape = (tile_rows, design.width) if design.storage.by_row else (design.width, tile_rows)
         return aligned_zeros(*tile_shape), aligned_zeros(SPARE_ROWS + 3 * n_outputs, tile_rows)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastlogreg.kernels.link import UNDERFLOW_MARGIN
+from fastlogreg.kernels.arguments import UNDERFLOW_MARGIN
 from fastlogreg.objective.interface import Evaluation, Loss
 from fastlogreg.objective.penalty import Penalty
 

@@ -1,11 +1,11 @@
 """The elastic-net penalty and the bounds on coefficients."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Self
 
 import numpy as np
 
+from fastlogreg.caching import cached_property
 from fastlogreg.objective.vectors import inner
 
 

@@ -6,9 +6,9 @@ coefficients are Lᵀ·a.
 """
 
 import numpy as np
-from scipy.linalg import lapack, solve_triangular
 
-from fastlogreg.design.dense import DenseMatrix
+from fastlogreg.deferred import lapack, linalg
+from fastlogreg.design.array_matrix import ArrayMatrix
 from fastlogreg.design.gram_matrix import plain_gram_matrix
 from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.objective.penalised_loss import Objective
@@ -18,10 +18,10 @@ from fastlogreg.objective.penalty import Penalty
 class RowSpace:
     def __init__(self, wide: Objective) -> None:
         loss = wide.loss
-        assert isinstance(loss, MemoryLoss) and isinstance(loss.design, DenseMatrix)
+        assert isinstance(loss, MemoryLoss) and isinstance(loss.design, ArrayMatrix)
         self.loss = loss
         self.inverse_l2 = wide.penalty.inverse_l2[:-1]
-        transposed = DenseMatrix(loss.design.array.T, loss.design.n_jobs)
+        transposed = type(loss.design)(loss.design.array.T, loss.design.n_jobs)
         kernel = plain_gram_matrix(transposed, self.inverse_l2)[:-1, :-1]
         loss.meter.entries += loss.n_entries
 
@@ -37,7 +37,12 @@ class RowSpace:
         self.factor *= lengths[:, None]
 
         narrow = MemoryLoss.of(
-            self.factor, loss.target, loss.n_classes, loss.has_intercept, loss.design.n_jobs
+            self.factor,
+            loss.target,
+            loss.n_classes,
+            loss.has_intercept,
+            loss.design.n_jobs,
+            by_size=not loss.is_compiled,
         )
         narrow.meter = loss.meter
         self.objective = Objective(narrow, Penalty.on_features(rank, 0, 1))
@@ -48,7 +53,9 @@ class RowSpace:
         dual = np.zeros((len(coef), len(self.factor)))
         triangle = self.factor[self.independent_rows]
         if triangle[0, 0] > 0:
-            dual[:, self.independent_rows] = solve_triangular(triangle, coef[:, :-1].T, "T", lower=True).T
+            dual[:, self.independent_rows] = linalg.solve_triangular(
+                triangle, coef[:, :-1].T, "T", lower=True
+            ).T
         sums = loss.design.sums(dual)
         loss.meter.entries += loss.n_entries
         wide = (sums[:, :-1] + np.outer(dual.sum(axis=1), loss.centre)) * self.inverse_l2

@@ -1,12 +1,13 @@
 """Sums of outer products of the rows' gradients, or scores, which robust and clustered errors need."""
 
+from __future__ import annotations
+
 from itertools import combinations
 
 import numpy as np
-import scipy.sparse as sp
-from scipy.special import expit
 
-from fastlogreg.design.dense import DenseMatrix
+from fastlogreg.deferred import is_sparse_matrix, sp, special
+from fastlogreg.design.array_matrix import ArrayMatrix
 from fastlogreg.objective.memory_loss import MemoryHessian, MemoryLoss
 
 # Rows are copied in blocks whose gradients have about this many entries.
@@ -28,8 +29,8 @@ def trial_score_products(class_weights: np.ndarray, coef: np.ndarray, loss: Memo
     if loss.n_outputs > 1:
         return outer_products(loss, loss.residuals(coef) * np.sqrt(loss.weights * class_weights[labels]))
     log_odds = loss.log_odds(coef).T
-    of_failures = class_weights[0] * (1 - labels) * expit(log_odds) ** 2
-    of_successes = class_weights[1] * labels * expit(-log_odds) ** 2
+    of_failures = class_weights[0] * (1 - labels) * special.expit(log_odds) ** 2
+    of_successes = class_weights[1] * labels * special.expit(-log_odds) ** 2
     return outer_products(loss, np.sqrt(loss.weights * (of_failures + of_successes)))
 
 
@@ -64,7 +65,7 @@ def cluster_products(loss: MemoryLoss, coef: np.ndarray, groups: np.ndarray) -> 
         where = numbers[first : first + block_rows] - numbers[max(0, first - 1)], np.arange(len(block))
         X = with_intercept(loss, block)
         parts = [sp.csr_array((own[block], where)) @ X for own in residuals]
-        sums = sp.hstack(parts).toarray() if sp.issparse(X) else np.hstack(parts)
+        sums = sp.hstack(parts).toarray() if is_sparse_matrix(X) else np.hstack(parts)
         sums[0] += unfinished
         total += sums[:-1].T @ sums[:-1]
         unfinished = sums[-1]
@@ -75,6 +76,6 @@ def with_intercept(loss: MemoryLoss, rows: np.ndarray) -> np.ndarray | sp.csr_ar
     """Copy these rows of the centred X, with the intercept's column."""
     taken = loss.design.take(rows, None)
     ones = np.full((len(rows), 1), float(loss.has_intercept))
-    if isinstance(taken, DenseMatrix):
+    if isinstance(taken, ArrayMatrix):
         return np.hstack([taken.array - loss.centre, ones])
     return sp.hstack([taken.to_scipy(), sp.csr_array(ones)], format="csr")  # type: ignore[attr-defined]

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastlogreg.kernels.link import SATURATED
-from fastlogreg.kernels.multi_model_pass import evaluate_several
+from fastlogreg import kernels
+from fastlogreg.kernels.arguments import SATURATED
 from fastlogreg.objective.memory_loss import MemoryHessian, MemoryLoss
 
 
@@ -26,13 +26,13 @@ class SeveralModels:
     def evaluate(self, coefs: np.ndarray) -> Evaluations:
         """Evaluate the loss at each row of `coefs`."""
         loss = self.loss
-        design = loss.design
+        design = loss.compiled_design
         n_models = len(coefs)
         coefs = coefs if n_models > 1 else coefs[[0, 0]]  # a lone model is too rare to compile apart
         gradients = design.new_sums(len(coefs))
         totals = np.empty((len(gradients), len(coefs), 2))
         least = self.least.state[0]
-        evaluate_several(
+        kernels.multi_model_pass.evaluate_several(
             *design.scratch(len(coefs)), loss.target, design.pack(coefs), least, gradients, totals
         )
         loss.meter.entries += loss.n_entries

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fastlogreg.design.matrix import NO_OFFSETS, NO_WEIGHTS, read_only, spread_rows
-from fastlogreg.kernels.link import Target
+from fastlogreg.kernels.arguments import Target
 
 
 def make_target(

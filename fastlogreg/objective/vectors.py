@@ -3,7 +3,8 @@
 from typing import Literal
 
 import numpy as np
-from scipy.linalg import blas
+
+from fastlogreg.deferred import blas
 
 
 def inner(first: np.ndarray, second: np.ndarray) -> float:

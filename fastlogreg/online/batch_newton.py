@@ -71,7 +71,7 @@ class BatchProblem(NamedTuple):
         for steps_left in range(MAX_NEWTON_STEPS, -1, -1):
             matrix = with_ridge(hessian + prior.hessian, penalty)
             step, decrease, _, factor = solve_explicitly(
-                matrix, smooth_gradient(point, penalty), point.coef, penalty
+                matrix, smooth_gradient(point, penalty), point.coef, penalty, loss.is_compiled
             )
             gradient = point.loss.gradient - prior.gradient_at(point.coef)
             if is_final_step(loss, point, step, decrease, assume_no_outliers=in_one_step):

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from fastlogreg.kernels.column_slots import store_columns
+from fastlogreg import kernels
+from fastlogreg.design.wide_zeros import scattered
 
 
 class ColumnTable:
@@ -33,16 +34,22 @@ class ColumnTable:
         table = self.quadratics.reshape(len(self.times), -1)
         values = np.require(quadratics, requirements=["C", "W"]).reshape(len(columns), table.shape[1])
         columns = np.require(columns, np.intp, ["C", "W"])
-        store_columns(columns, values, float(time), self.slots, self.n_slots, table, self.times)
+        kernels.column_slots.store_columns(
+            columns, values, float(time), self.slots, self.n_slots, table, self.times
+        )
 
     def restore(self, columns: np.ndarray, quadratics: np.ndarray, times: np.ndarray | float) -> None:
-        """Store columns that each have their own time."""
+        """Fill an empty table with columns that each have their own time. This needs no kernel."""
         if quadratics.shape != (len(columns), *self.quadratics.shape[1:]):
             raise ValueError(f"the quadratics of {len(columns)} columns have the shape {quadratics.shape}")
         if len(columns) and not (columns[0] >= 0 and (np.diff(columns) > 0).all()):
             raise ValueError("the columns are not in rising order")
-        self.store(columns, quadratics, 0.0)
-        self.times[self.slots[columns]] = times
+        used = slice(1, len(columns) + 1)
+        self.reserve(used.stop)
+        self.slots = scattered(self.slots.shape, (columns,), np.arange(1, used.stop), dtype=np.int32)
+        self.quadratics[used] = quadratics
+        self.times[used] = times
+        self.n_slots[0] = used.stop
 
     def reserve(self, n_slots: int) -> None:
         """Make room for this many slots, growing by half so that each costs a constant."""

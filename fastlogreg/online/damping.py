@@ -3,8 +3,8 @@
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
+from fastlogreg.deferred import sp
 from fastlogreg.design.matrix import spread_rows
 from fastlogreg.objective.memory_loss import MemoryLoss
 

@@ -17,7 +17,7 @@ from typing import Self
 import numpy as np
 
 from fastlogreg.design.centring import shifted
-from fastlogreg.kernels.threads import serial_blas
+from fastlogreg.kernels.blas import serial_blas
 from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.objective.penalised_loss import Objective, Point
 from fastlogreg.objective.penalty import Penalty
@@ -103,7 +103,7 @@ class DenseBlock:
         Scanning a batch for outliers costs more than learning it. So if the last scanned batch had none, an
         array is first tried unscanned.
         """
-        if self.assumed_column_bounds is not None and isinstance(batch.X, np.ndarray):
+        if self.assumed_column_bounds is not None and isinstance(batch.X, np.ndarray) and not batch.is_early:
             loss = batch.unscanned_loss(self.has_intercept, self.centre, self.assumed_column_bounds)
             if updated := self.try_update(batch, loss, penalty, unscanned=True):
                 return updated

@@ -15,11 +15,19 @@ once, as it does in `fit`. This file sets up its arguments; the loop is in `kern
 
 import numpy as np
 
+from fastlogreg import kernels
+from fastlogreg.design.compiled_matrix import CompiledMatrix
 from fastlogreg.design.dense import DenseMatrix
-from fastlogreg.design.matrix import DesignMatrix
-from fastlogreg.kernels import implicit_sgd
-from fastlogreg.kernels.implicit_sgd import COEF, CURVATURE, GRADIENT, SKIPPED, UNCENTRED, SGDState
-from fastlogreg.kernels.link import SPARE_ROWS, Target
+from fastlogreg.kernels.arguments import (
+    COEF,
+    CURVATURE,
+    GRADIENT,
+    SKIPPED,
+    SPARE_ROWS,
+    UNCENTRED,
+    SGDState,
+    Target,
+)
 from fastlogreg.objective.penalty import Penalty, shrink
 from fastlogreg.online.partition import Partition
 
@@ -64,7 +72,7 @@ def kernel_state(
     )
 
 
-def learn_rows(matrix: DesignMatrix, target: Target, state: SGDState, weight_seen: float) -> None:
+def learn_rows(matrix: CompiledMatrix, target: Target, state: SGDState, weight_seen: float) -> None:
     """Update `state` in place from checked rows, which follow rows of total weight `weight_seen`."""
     X = matrix.storage
     n_outputs = state.quadratics.shape[1]
@@ -75,13 +83,13 @@ def learn_rows(matrix: DesignMatrix, target: Target, state: SGDState, weight_see
     max_entries = longest_row + len(state.centred_columns) + 1
     indices = np.empty(max_entries, np.uint64)
     data = np.empty(max_entries)
-    work = np.empty((implicit_sgd.WORK_ROWS, n_outputs))
+    work = np.empty((kernels.implicit_sgd.WORK_ROWS, n_outputs))
     probabilities = np.empty((n_outputs, 1))
     spare = np.empty((SPARE_ROWS, 1))
     chunk_rows = CHUNK_WORK // (max_entries * n_outputs) + 1
     for start in range(0, X.n_rows, chunk_rows):
         stop = min(start + chunk_rows, X.n_rows)
-        weight_seen = implicit_sgd.learn(
+        weight_seen = kernels.implicit_sgd.learn(
             X, target, start, stop, weight_seen, state, indices, data, work, probabilities, spare
         )
 

@@ -16,15 +16,15 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from fastlogreg.design.numpy_matrix import is_small
 from fastlogreg.design.sparse import SparseMatrix
-from fastlogreg.kernels.implicit_sgd import COEF, SGDState
-from fastlogreg.kernels.link import MARGINS, PROBABILITIES
-from fastlogreg.kernels.threads import serial_blas
+from fastlogreg.kernels.arguments import COEF, PROBABILITIES
 from fastlogreg.objective.penalty import Penalty
 from fastlogreg.online.column_table import ColumnTable
 from fastlogreg.online.dense_block import UPDATE_ROWS_PER_COEFFICIENT, DenseBlock
 from fastlogreg.online.diagonal import faded, kernel_state, learn_rows
 from fastlogreg.online.fit_moments import FitMoments
+from fastlogreg.online.local_problem import LocalProblem, grown_block, learn_in_turn
 from fastlogreg.online.partition import (
     BLOCK_COEFFICIENTS,
     LAST_ROWS,
@@ -39,7 +39,7 @@ from fastlogreg.online.stream_batch import MIN_UPDATE_ROWS, Batch
 
 # A stage may copy its rows, so it has about this many entries at most.
 STAGE_ENTRIES = 2**22
-# Once in this many rows, a learner without a block waits for enough of them to show filled columns.
+# Every SEARCH_PERIOD rows, a learner with a diagonal waits for LAST_ROWS, to look for filled columns.
 SEARCH_PERIOD = 512
 
 
@@ -75,15 +75,6 @@ class Update(NamedTuple):
     quadratics: np.ndarray = np.empty((0, 1, 3))
 
 
-class LocalProblem(NamedTuple):
-    """Holds the state of the columns that one batch needs, which are numbered from 0 here."""
-
-    partition: Partition
-    penalty: Penalty
-    quadratics: np.ndarray  # a copy of the table's entries, ending with the intercept's
-    moments: np.ndarray  # of the inherited rows
-
-
 def inherited_moments(
     core: Core, features: np.ndarray, quadratics: np.ndarray, penalty: Penalty
 ) -> np.ndarray:
@@ -97,45 +88,6 @@ def inherited_moments(
         return core.fit_moments.at(features)
     was_absent = penalty.smooth_columns[:-1] & ~quadratics[:-1, :, COEF].any(axis=1)
     return np.tile(np.where(was_absent, 0, np.nan), (2, 1))
-
-
-def grown_block(block: DenseBlock, positions: np.ndarray, problem: LocalProblem) -> DenseBlock:
-    """Return the block with all the problem's block columns, which are taken out of the diagonal in place.
-
-    Its own columns are at `positions`. A new one brings its coefficient, but not its diagonal curvature,
-    which was mostly that of its mean.
-    """
-    columns = problem.partition.block
-    change = np.zeros((len(block.coef), len(columns) + 1))
-    change[:, :-1] = problem.quadratics[columns, :, COEF].T
-    problem.quadratics[np.append(columns, -1)] = 0
-    return block.widened(positions, len(columns)).moved_by(change, problem.penalty.columns(columns))
-
-
-@serial_blas()
-def learn_in_turn(
-    block: DenseBlock, state: SGDState, rows: Batch, problem: LocalProblem, weight_seen: float
-) -> DenseBlock:
-    """Return the block after these rows, and then update the diagonal's `state` in place."""
-    local = problem.partition
-    penalty = problem.penalty.columns(local.block)
-    diagonal_coef = state.quadratics[:-1, :, COEF].T  # a view, which is zero in the block's columns
-    centred_before = diagonal_coef[:, local.centred]  # a copy
-    in_block = rows.in_columns(local.block)
-    offsets = rows.predict(diagonal_coef, -centred_before @ local.centres, MARGINS)
-    block = block.learned(in_block._replace(offsets=offsets), penalty)
-    coef = block.coefficients()
-    fitted = None
-    if local.regression is not None and local.block_means is not None:
-        # As coefficients of the block's columns and the intercept, this gives the regression's fitted values.
-        fitted = np.vstack([local.regression, -local.block_means @ local.regression]).T
-        coef = coef + centred_before @ fitted
-        rows = rows.less(local.centred, in_block.X @ fitted[:, :-1].T + fitted[:, -1])
-    rows = rows._replace(offsets=in_block.predict(coef[:, :-1], coef[:, -1], MARGINS))
-    learn_rows(rows.matrix(), rows.target(), state, weight_seen)
-    if fitted is None:
-        return block
-    return block.moved_by((centred_before - diagonal_coef[:, local.centred]) @ fitted, penalty)
 
 
 class Learner:
@@ -154,21 +106,33 @@ class Learner:
         columns = np.flatnonzero(coef.any(axis=0) if self.has_intercept else coef[:, :-1].any(axis=0))
         quadratics = np.zeros((len(columns), self.n_outputs, 3))
         quadratics[:, :, COEF] = coef[:, columns].T
-        self.table.store(columns, quadratics, 0.0)
+        self.table.restore(columns, quadratics, 0.0)
         self.core = Core(inherited_weight=weight, fit_moments=moments)
 
     def min_rows(self, options: Options) -> int:
         """Return how many rows the next update should have, to be worth its fixed cost."""
         block = self.core.block
-        if self.core.partition:
-            if not block:
-                n_rows = self.core.time / self.core.partition.mean_weight
-                return LAST_ROWS if n_rows % SEARCH_PERIOD < LAST_ROWS and not self.learning_rate else 1
-            return options.batch_size or max(MIN_UPDATE_ROWS, UPDATE_ROWS_PER_COEFFICIENT * block.coef.size)
+        if partition := self.core.partition:
+            least = 1
+            if block:
+                least = options.batch_size or max(
+                    MIN_UPDATE_ROWS, UPDATE_ROWS_PER_COEFFICIENT * block.coef.size
+                )
+            is_due = self.core.time / partition.mean_weight % SEARCH_PERIOD < LAST_ROWS
+            can_grow = not self.learning_rate and len(partition.block) < self.n_features
+            return max(least, LAST_ROWS) if is_due and can_grow else least
         # The block's size is not known yet. This guess is exact for a narrow model, and falls for wider ones.
         n_coefficients = self.n_outputs * (self.n_features + 1)
         size = 0 if self.learning_rate else min(n_coefficients, BLOCK_COEFFICIENTS**2 // n_coefficients)
         return max(MIN_UPDATE_ROWS, options.batch_size or UPDATE_ROWS_PER_COEFFICIENT * size)
+
+    def stays_small(self, batch: Batch) -> bool:
+        """Return whether the model is all block, and its rows so far, with the batch, are small data."""
+        block = self.core.block
+        if self.learning_rate or not is_narrow(batch) or (block and block.has_loose_bounds):
+            return False
+        n_rows = len(batch.labels) * (1 + self.core.time / batch.weight)
+        return is_small(n_rows * self.n_features, self.n_outputs)
 
     def update(self, batch: Batch, options: Options) -> Update:
         """Return the state after a batch that has some weight. Raise ValueError for a bad value in X."""
@@ -289,7 +253,10 @@ class Learner:
 
     def commit(self, update: Update) -> None:
         """Adopt an update of the current state. If this is interrupted, it can be run again."""
-        if len(update.columns):
+        partition = update.core.partition
+        if len(update.columns) and partition and len(partition.block) == self.n_features:
+            self.table = ColumnTable(self.n_features, self.n_outputs)  # the block has taken every column
+        elif len(update.columns):
             self.table.store(update.columns, update.quadratics, update.core.time)
         self.core = update.core
 

@@ -15,8 +15,8 @@ diagonal would not centre it.
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from scipy.linalg import qr, solve_triangular
 
+from fastlogreg.deferred import linalg
 from fastlogreg.design.matrix import DesignMatrix
 from fastlogreg.design.sparse import SparseMatrix, checked_storage
 from fastlogreg.online.stream_batch import Batch
@@ -42,7 +42,7 @@ NO_COLUMNS = np.empty(0, np.intp)
 
 
 class Partition(NamedTuple):
-    """Holds what a stream's first rows fixed about its columns. Model files store these fields by name."""
+    """The first rows choose this, though the block may grow later. Model files store these fields by name."""
 
     block: np.ndarray  # the block's columns, in rising order; if there are any, it has the intercept too
     centred: np.ndarray = NO_COLUMNS  # the other columns that are non-zero in most rows
@@ -88,7 +88,8 @@ def filled_columns(batch: Batch, matrix: DesignMatrix) -> np.ndarray:
     entries = slice(X.indptr[X.n_rows - LAST_ROWS], X.indptr[X.n_rows])
     values = X.data[entries]
     columns = np.sort(X.indices[entries][(values != 0) & (values != 1)])
-    later = columns[LEAST_FILLED_ROWS - 1 :]  # a column is repeated often enough if it is still there
+    # In sorted order, a column occurs k times if it is also found k − 1 places later.
+    later = columns[LEAST_FILLED_ROWS - 1 :]
     return np.unique(later[later == columns[: len(later)]]).astype(np.intp)
 
 
@@ -146,7 +147,7 @@ def regress(values: np.ndarray, predictors: np.ndarray) -> np.ndarray:
     is_sound = np.abs(r.diagonal()) > LEAST_PIVOT * np.linalg.norm(first, axis=0)
     rank = int(np.logical_and.accumulate(is_sound).sum())
     if rank:
-        coefficients[:rank] = solve_triangular(r[:rank, :rank], q[:, :rank].T @ values)
+        coefficients[:rank] = linalg.solve_triangular(r[:rank, :rank], q[:, :rank].T @ values)
     return coefficients
 
 
@@ -167,7 +168,7 @@ def spanning_columns(sample: Any, most_columns: int) -> np.ndarray:
     if sample.shape[1] <= most_columns or most_columns <= 0:
         return np.arange(min(sample.shape[1], max(0, most_columns)))
     values = sample.toarray()
-    return qr(values - values.mean(axis=0), mode="r", pivoting=True)[1][:most_columns]
+    return linalg.qr(values - values.mean(axis=0), mode="r", pivoting=True)[1][:most_columns]
 
 
 def centres_and_mean_squares(values: np.ndarray, has_intercept: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -4,21 +4,21 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import scipy.sparse as sp
 
+from fastlogreg.deferred import sp
+from fastlogreg.design.compiled_matrix import CompiledMatrix
 from fastlogreg.design.dense import DenseMatrix
 from fastlogreg.design.formats import stacked
-from fastlogreg.design.matrix import LARGEST_VALUE, DesignMatrix, spread_rows
+from fastlogreg.design.matrix import spread_rows
+from fastlogreg.design.numpy_matrix import is_small
 from fastlogreg.design.prediction import predict_rows
-from fastlogreg.design.sparse import SparseMatrix, check_structure
-from fastlogreg.kernels.link import Target
+from fastlogreg.design.sparse import SparseMatrix, check_structure, has_bad_value
+from fastlogreg.kernels.arguments import Target
 from fastlogreg.objective.memory_loss import OUTLYING, SAMPLED_FROM, MemoryLoss
 from fastlogreg.objective.target import make_target
 
 # A learner waits for this many rows before its first update, to estimate the columns' centres and scales.
 MIN_UPDATE_ROWS = 256
-# Up to this many entries, NumPy checks an array sooner than a pass could be set up.
-FEW_ENTRIES = 2**15
 
 
 class Batch(NamedTuple):
@@ -30,6 +30,7 @@ class Batch(NamedTuple):
     n_classes: int
     n_jobs: int | None
     offsets: np.ndarray | None = None  # outputs × rows
+    is_early: bool = False  # whether the stream is still small with these rows, so that it needs no kernels
 
     @property
     def n_outputs(self) -> int:
@@ -46,7 +47,9 @@ class Batch(NamedTuple):
     def loss(self, has_intercept: bool, centre: np.ndarray | None) -> MemoryLoss:
         """Return the loss of these rows. Raise ValueError if X holds NaN or a value that is too large."""
         target = self.target()
-        return MemoryLoss.of(self.X, target, self.n_classes, has_intercept, self.n_jobs, centre)
+        return MemoryLoss.of(
+            self.X, target, self.n_classes, has_intercept, self.n_jobs, centre, self.is_early
+        )
 
     def unscanned_loss(
         self, has_intercept: bool, centre: np.ndarray | None, column_bounds: np.ndarray
@@ -57,13 +60,13 @@ class Batch(NamedTuple):
         loss.scan = np.ones(len(self.labels), np.float32), column_bounds
         return loss
 
-    def matrix(self) -> DesignMatrix:
+    def matrix(self) -> CompiledMatrix:
         """Return the design matrix of a checked batch."""
         if isinstance(self.X, np.ndarray):
             return DenseMatrix(self.X, self.n_jobs)
         return SparseMatrix(check_structure(self.X, self.n_jobs)[0], self.n_jobs)
 
-    def checked_matrix(self) -> DesignMatrix:
+    def checked_matrix(self) -> CompiledMatrix:
         """Check the values of X and return its design matrix. CSR costs only its non-zeros."""
         X = self.X
         if not isinstance(X, np.ndarray):
@@ -72,15 +75,30 @@ class Batch(NamedTuple):
         matrix.scan(None)
         return matrix
 
+    def check(self) -> None:
+        """Raise ValueError if X holds NaN or a value that is too large."""
+        X = self.X
+        if not is_small(X.size, 1) or has_bad_value(X):
+            self.checked_matrix()  # which locates the value
+
+    def to_state(self) -> dict[str, Any]:
+        """Return the fields as plain values. A sparse X becomes the arguments of `csr_array`."""
+        if isinstance(self.X, np.ndarray):
+            return self._asdict()
+        X = sp.csr_array(self.X)
+        return self._asdict() | {"X": ((X.data, X.indices, X.indptr), X.shape)}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        X = state["X"]
+        return cls(**state | {"X": sp.csr_array(*X, copy=True) if isinstance(X, tuple) else X})
+
     def checked_copy(self) -> Self:
         """Check the values of X and return a copy of the batch, which the caller can no longer change."""
-        X = self.X
-        is_small_array = isinstance(X, np.ndarray) and X.size <= FEW_ENTRIES
-        if not (is_small_array and float(np.abs(X).max()) <= LARGEST_VALUE):
-            self.checked_matrix()
+        self.check()
         weights = None if self.weights is None else self.weights.copy()
         offsets = None if self.offsets is None else self.offsets.copy()
-        return type(self)(X.copy(), self.labels, weights, self.n_classes, self.n_jobs, offsets)
+        return type(self)(self.X.copy(), self.labels, weights, self.n_classes, self.n_jobs, offsets)
 
     def rows(self, start: int, stop: int) -> Self:
         if stop - start == len(self.labels):

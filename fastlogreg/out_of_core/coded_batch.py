@@ -7,8 +7,9 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse as sp
 
+from fastlogreg import kernels
+from fastlogreg.deferred import is_sparse_matrix
 from fastlogreg.design.matrix import read_only
 from fastlogreg.design.sparse import SparseMatrix
 from fastlogreg.frames.columns import Columns, Name, as_level
@@ -18,7 +19,6 @@ from fastlogreg.inputs.batch import check_batch
 from fastlogreg.inputs.counts import CountEvidence
 from fastlogreg.inputs.labels import encode_labels
 from fastlogreg.inputs.outcomes import Outcomes
-from fastlogreg.kernels import hashing
 from fastlogreg.out_of_core.partitioned import Fingerprint
 from fastlogreg.out_of_core.parts import Place
 from fastlogreg.problem import Reading
@@ -64,8 +64,8 @@ class CodedBatch:
         columns = self.columns
         classes, labels, weights = self.outcomes
         X: Any = columns.numbers
-        if sp.issparse(X):
-            hashing.hash_sparse(*map(read_only, (X.data, X.indices, X.indptr)), hashes)
+        if is_sparse_matrix(X):
+            kernels.hashing.hash_sparse(*map(read_only, (X.data, X.indices, X.indptr)), hashes)
         else:
             hash_numbers(X, hash_keys(columns.numeric if self.names else range(X.shape[1])), hashes)
         for name, (codes, levels) in columns.factors.items():
@@ -79,7 +79,7 @@ class CodedBatch:
         if self.offsets is not None:
             offsets = self.offsets.reshape(len(self), -1)
             hash_numbers(offsets, hash_keys([f"<offset {k}>" for k in range(offsets.shape[1])]), hashes)
-        return Fingerprint(len(self), int(hashing.scrambled_sum(hashes)))
+        return Fingerprint(len(self), int(kernels.hashing.scrambled_sum(hashes)))
 
 
 def stable_hash(value: Any) -> int:
@@ -92,21 +92,23 @@ def hash_keys(names: Sequence[Name]) -> np.ndarray:
     keys = np.array(
         [stable_hash(name) if isinstance(name, str) else name % 2**64 for name in names], np.uint64
     )
-    hashing.column_keys(keys)
+    kernels.hashing.column_keys(keys)
     return keys
 
 
 def level_hashes(levels: Sequence[Any]) -> np.ndarray:
     """Return each level's hash. A missing level hashes as NaN, which an all-missing column is read as."""
-    return np.array([hashing.MISSING_HASH if x is None else stable_hash(x) for x in levels], np.uint64)
+    return np.array(
+        [kernels.hashing.MISSING_HASH if x is None else stable_hash(x) for x in levels], np.uint64
+    )
 
 
 def hash_numbers(X: np.ndarray, keys: np.ndarray, hashes: np.ndarray) -> None:
     """Add the hash of each row of a dense X to `hashes`, reading X in its memory order."""
     if abs(X.strides[0]) < abs(X.strides[1]) or X.shape[1] == 1:
-        hashing.hash_columns(read_only(X.T), keys, hashes)
+        kernels.hashing.hash_columns(read_only(X.T), keys, hashes)
     else:
-        hashing.hash_rows(read_only(X), keys, hashes)
+        kernels.hashing.hash_rows(read_only(X), keys, hashes)
 
 
 def code_batch(batch: RawBatch, reading: Reading) -> CodedBatch | None:
@@ -131,7 +133,7 @@ def code_batch(batch: RawBatch, reading: Reading) -> CodedBatch | None:
             columns, names = reading.new_encoder().read_for_fit(X)
     else:
         X = check_matrix(X)
-        X = SparseMatrix.from_scipy(X, reading.n_jobs).to_scipy() if sp.issparse(X) else X
+        X = SparseMatrix.from_scipy(X, reading.n_jobs).to_scipy() if is_sparse_matrix(X) else X
         columns = Columns([], X, [], {}, set())
     offsets = checked.offsets
     if offsets is not None and not offsets.ndim:

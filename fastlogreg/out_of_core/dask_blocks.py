@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import dask
 import numpy as np
-import scipy.sparse as sp
 
+from fastlogreg.deferred import is_sparse_matrix, sp
 from fastlogreg.inputs.alignment import has_index, joined_index, misalignment
 from fastlogreg.inputs.arrays import check_length, check_shape, count_rows
 from fastlogreg.inputs.containers import as_array
@@ -39,7 +39,7 @@ class Blocks(NamedTuple):
 
 def hstack_blocks(*blocks: Any) -> Any:
     """Join dense or sparse blocks that hold different columns of the same rows."""
-    return sp.hstack(blocks, format="csr") if any(map(sp.issparse, blocks)) else np.hstack(blocks)
+    return sp.hstack(blocks, format="csr") if any(map(is_sparse_matrix, blocks)) else np.hstack(blocks)
 
 
 def is_dask_array(collection: Any) -> bool:

@@ -14,7 +14,7 @@ from fastlogreg.inputs.arrays import check_matrix, check_offsets
 from fastlogreg.inputs.classes import check_class_totals
 from fastlogreg.inputs.counts import CountEvidence
 from fastlogreg.inputs.outcomes import class_factors, with_class_factors
-from fastlogreg.kernels.link import Target
+from fastlogreg.kernels.arguments import Target
 from fastlogreg.messages import warn
 from fastlogreg.objective.interface import HESSIAN_LIMIT
 from fastlogreg.objective.memory_loss import MemoryLoss
@@ -197,7 +197,7 @@ def read_parts(parts: Parts, reading: Reading) -> Problem:
     for notice in first_pass.notices:
         warn(notice)
     check_outcomes(classes, sizes, first_pass.evidence)
-    check_class_totals(classes, totals)
+    check_class_totals(classes, totals, sizes)
     class_weights = None
     if reading.class_weight is not None:
         class_weights = class_factors(reading.class_weight, classes, totals)

@@ -3,14 +3,15 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from fastlogreg.caching import cached_property
 from fastlogreg.design.formats import stacked
-from fastlogreg.kernels.link import Target
+from fastlogreg.kernels.arguments import Target
 from fastlogreg.objective.interface import Evaluation, HessianOperator, Loss, Meter, add_up
 from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.objective.target import make_target

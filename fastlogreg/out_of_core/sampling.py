@@ -10,11 +10,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import scipy.sparse as sp
 
+from fastlogreg.deferred import is_sparse_matrix
 from fastlogreg.design.dense import DenseMatrix
-from fastlogreg.design.formats import matrix_of, stacked
-from fastlogreg.design.matrix import LARGEST_VALUE
+from fastlogreg.design.formats import stacked
+from fastlogreg.design.matrix import LARGEST_VALUE, DesignMatrix
+from fastlogreg.design.sparse import SparseMatrix
 from fastlogreg.frames.columns import Columns, Name
 from fastlogreg.frames.tables import Factors
 from fastlogreg.inputs.outcomes import Outcomes
@@ -36,7 +37,7 @@ def sample_capacity(batch: CodedBatch) -> int:
     factors = batch.columns.factors
     n_classes = len(batch.outcomes.classes)
     n_outputs = 1 if n_classes <= 2 else n_classes
-    words_per_row = 1.5 * X.nnz / max(1, len(batch)) if sp.issparse(X) else X.shape[1]
+    words_per_row = 1.5 * X.nnz / max(1, len(batch)) if is_sparse_matrix(X) else X.shape[1]
     row_bytes = 8 * (words_per_row + 1.5 * len(factors) + n_outputs + 3)
     n_coefficients = n_outputs * (1 + X.shape[1] + sum(len(levels) for _, levels in factors.values()))
     # Where no Hessian is formed, a starting point saves little.
@@ -72,8 +73,8 @@ def scaled_row_norms(columns: Columns, weight_fractions: np.ndarray, n_jobs: int
     from_levels: Any = sum(inverse_frequencies(codes, weight_fractions) for codes in code_columns)
     if not X.shape[1]:
         return from_levels
-    if sp.issparse(X):
-        matrix = matrix_of(X, n_jobs, False)
+    if is_sparse_matrix(X):
+        matrix: DesignMatrix = SparseMatrix.from_scipy(X, n_jobs)
     else:
         matrix = DenseMatrix(X, n_jobs, False, DenseMatrix.centre_of(X, typical_rows(weight_fractions)))
     squares = matrix.moments(weight_fractions[None])[1][0, :-1]

@@ -53,7 +53,7 @@ class Expansion(NamedTuple):
         return with_ridge(self.hessian.copy(), penalty), (self.gradient + penalty.l2 * self.coef)[None]
 
     def solve(self, penalty: Penalty) -> Solution:
-        return solve_explicitly(*self.with_penalty(penalty), self.coef[None], penalty)
+        return solve_explicitly(*self.with_penalty(penalty), self.coef[None], penalty, is_compiled=True)
 
 
 class BatchedNewton:
@@ -132,7 +132,7 @@ class BatchedNewton:
     ) -> Certificate | None:
         coef = expansion.coef[None]
         matrix, gradient = expansion.with_penalty(penalty)
-        solution = solve_explicitly(matrix, gradient, coef, penalty)
+        solution = solve_explicitly(matrix, gradient, coef, penalty, is_compiled=True)
         unsolved = unsolved_gap(penalty, coef, value, gradient, matrix, solution)
         if not 2 * solution.decrease + unsolved <= self.stop.target_gap(value):
             return None

@@ -5,14 +5,13 @@ from functools import partial
 
 import numpy as np
 
-from fastlogreg.kernels.link import SATURATED
+from fastlogreg.kernels.arguments import SATURATED
 from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.objective.penalised_loss import Objective, Point, null_loss
 from fastlogreg.objective.row_space import RowSpace
 from fastlogreg.solvers.certificates.bound import Certificate, apply_final_step
 from fastlogreg.solvers.certificates.precision import cancelling_coefficients, is_swamped
 from fastlogreg.solvers.certificates.separation import find_separation
-from fastlogreg.solvers.methods.compiled_newton import compiled_start
 from fastlogreg.solvers.methods.protocol import Assessment, Method, Run, Start, Task
 from fastlogreg.solvers.outcome import History, Result, Status
 from fastlogreg.solvers.plan import Aim, Beginning, Plan, Request, is_enough_of_a_sample, plan
@@ -71,8 +70,6 @@ def beginning(
     history: History,
 ) -> np.ndarray | None:
     """Return the coefficients at which the plan's first method starts."""
-    if chosen.beginning is Beginning.COMPILED_STEPS:
-        return compiled_start(objective, start)
     if chosen.beginning is Beginning.SAMPLE:
         return fit_sample(objective, chosen.sample_rows, request)
     if chosen.beginning is Beginning.ROW_SPACE:

@@ -12,12 +12,12 @@ import numpy as np
 
 from fastlogreg.objective.interface import HESSIAN_LIMIT, Shape
 from fastlogreg.objective.penalty import Penalty
-from fastlogreg.solvers.methods.compiled_newton import CompiledNewton
 from fastlogreg.solvers.methods.dual_ascent import EPOCHS_PER_ROUND, DualAscent
 from fastlogreg.solvers.methods.interior_point import InteriorPoint
 from fastlogreg.solvers.methods.lbfgs import Lbfgs
 from fastlogreg.solvers.methods.newton_cg import NewtonCG
 from fastlogreg.solvers.methods.newton_cholesky import NewtonCholesky
+from fastlogreg.solvers.methods.plain_newton import PlainNewton
 from fastlogreg.solvers.methods.protocol import Method
 from fastlogreg.solvers.methods.sgd import Sgd
 from fastlogreg.solvers.methods.svrg import Schedule
@@ -29,8 +29,7 @@ NEGLIGIBLE_COST = 3e7
 PASS_OVERHEAD = 2e6
 # The cost of deciding whether to draw one term of the Hessian.
 DRAW_COST = 20
-# Below this cost of a Hessian and this width, Python takes most of a step's time.
-SMALL_COST = 4e6
+# Up to this width, Python takes most of a small problem's Newton step.
 SMALL_FEATURES = 64
 
 # A Hessian is used up to this many coefficients, and beyond if it costs no more than HESSIAN_PASSES.
@@ -105,7 +104,6 @@ class Beginning(Enum):
     GIVEN = auto()  # at the warm start, or else at the null model
     SAMPLE = auto()  # at the fit of a sample of the rows
     ROW_SPACE = auto()  # at the fit of the same problem in the span of the rows
-    COMPILED_STEPS = auto()  # after a few compiled Newton steps
 
 
 class Aim(Enum):
@@ -131,8 +129,8 @@ def plan(
     """Return the plan for a fit that needs a certificate or not, and has a warm start or not."""
     solver = request.solver
     is_sgd = isinstance(solver, Schedule)
-    if solver in ("auto", "newton") and suits_compiled_steps(shape):
-        return small_plan(penalty.is_smooth, suits_interior_point(shape, penalty), certified)
+    if solver in ("auto", "newton") and suits_plain_newton(shape):
+        return small_plan(suits_interior_point(shape, penalty), certified)
     drops = (
         shape.in_memory and shape.is_sparse and shape.n_features > max(HESSIAN_LIMIT, shape.n_entries / 10)
     )
@@ -167,15 +165,12 @@ def plan(
 
 
 @cache  # since building it would be a fiftieth of such a fit
-def small_plan(is_smooth: bool, may_separate: bool, certified: bool) -> Plan:
-    """Return the plan for a problem whose Newton steps can all be taken in one compiled call."""
-    aim = Aim.ROUND_OFF if certified else Aim.TOLERANCE
+def small_plan(may_separate: bool, certified: bool) -> Plan:
+    """Return the plan for a problem so small that Python takes most of a step's time."""
     newton: tuple[Method, ...] = (NewtonCholesky(),)
     if may_separate:
         newton = NewtonCholesky(most_cuts=MOST_CUTS), InteriorPoint(with_matrix=True), *newton
-    if is_smooth:
-        return Plan((CompiledNewton(), *newton), aim=aim)
-    return Plan(newton, Beginning.COMPILED_STEPS, aim)
+    return Plan((PlainNewton(), *newton), aim=Aim.ROUND_OFF if certified else Aim.TOLERANCE)
 
 
 def aim_of(shape: Shape, penalty: Penalty, with_hessian: bool) -> Aim:
@@ -245,7 +240,7 @@ def sample_rows(shape: Shape) -> int:
     if not shape.in_memory:  # the first pass has kept as many as fit in memory
         return shape.n_rows if shape.n_rows >= least else 0
     n_rows = shape.n_rows // SAMPLE_RATIO
-    return n_rows if n_rows >= max(SMALLEST_SAMPLE, least) else 0
+    return n_rows if shape.is_compiled and n_rows >= max(SMALLEST_SAMPLE, least) else 0
 
 
 def is_enough_of_a_sample(shape: Shape, n_rows: int) -> bool:
@@ -262,9 +257,8 @@ def allows_zero(penalty: Penalty) -> bool:
     return bool((penalty.lower[:-1] <= 0).all() and (penalty.upper[:-1] >= 0).all())
 
 
-def suits_compiled_steps(shape: Shape) -> bool:
-    is_small = shape.n_rows * shape.term_cost <= SMALL_COST and shape.n_features <= SMALL_FEATURES
-    return is_small and shape.n_outputs == 1 and shape.in_memory and not shape.is_sparse
+def suits_plain_newton(shape: Shape) -> bool:
+    return not shape.is_compiled and shape.n_outputs == 1 and shape.n_features <= SMALL_FEATURES
 
 
 def suits_hessian(shape: Shape, penalty: Penalty) -> bool:
@@ -278,8 +272,7 @@ def suits_hessian(shape: Shape, penalty: Penalty) -> bool:
 
 
 def suits_sampled_hessian(shape: Shape) -> bool:
-    """Rows in memory always do. `bench.components` replaces this rule to measure the exact Hessian."""
-    return shape.in_memory
+    return shape.in_memory and shape.is_compiled
 
 
 def suits_hessian_reuse(shape: Shape) -> bool:
@@ -299,7 +292,9 @@ def suits_dual_ascent(shape: Shape, penalty: Penalty, solver: str | Schedule) ->
 
 
 def suits_column_sweeps(shape: Shape, penalty: Penalty, solver: str | Schedule) -> bool:
-    if not shape.in_memory or (not shape.is_sparse and shape.is_tall):  # they need a transposed copy
+    if not (shape.in_memory and shape.is_compiled):
+        return False
+    if not shape.is_sparse and shape.is_tall:  # they need a transposed copy
         return False
     return solver == "cd" or (solver == "auto" and not penalty.is_smooth and shape.n_rows <= SWEPT_ROWS)
 

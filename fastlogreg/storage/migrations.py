@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastlogreg.kernels.implicit_sgd import COEF
+from fastlogreg.kernels.arguments import COEF
 
 
 class Moved(NamedTuple):
@@ -140,7 +140,8 @@ def learner_state(old: dict[str, Any], n_features: int) -> dict[str, Any]:
         coef = old["start"] if "start" in old else old["coef"]
         quadratics = np.zeros((*coef.T.shape, 3))
         quadratics[:, :, COEF] = coef.T
-    return state | {"columns": np.arange(len(quadratics)), "quadratics": quadratics, "times": old["seen"]}
+    used = np.flatnonzero(quadratics.any(axis=(1, 2)))
+    return state | {"columns": used, "quadratics": quadratics[used], "times": old["seen"]}
 
 
 def class_to_unpickle(classes: dict[str, Moved], old_name: str) -> type:

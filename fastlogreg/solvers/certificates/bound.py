@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastlogreg.kernels.link import UNDERFLOW_MARGIN
+from fastlogreg.kernels.arguments import UNDERFLOW_MARGIN
 from fastlogreg.objective.interface import HessianOperator, Loss
 from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.objective.penalised_loss import Objective

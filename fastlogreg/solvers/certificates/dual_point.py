@@ -47,7 +47,7 @@ def best_intercept_change(loss: MemoryLoss, log_odds: np.ndarray) -> tuple[np.nd
     here = alone.evaluate(change)
     matrix = with_ridge(here.hessian.matrix(), unpenalised)
     for _ in range(INTERCEPT_STEPS):
-        trial = change + solve_explicitly(matrix, here.gradient, change, unpenalised).step
+        trial = change + solve_explicitly(matrix, here.gradient, change, unpenalised, loss.is_compiled).step
         there = alone.evaluate(trial)
         if not there.value <= here.value:
             break

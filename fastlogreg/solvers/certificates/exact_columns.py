@@ -40,7 +40,9 @@ class ExactBlock:
     def solve(self, coef: np.ndarray, loss_gradient: np.ndarray) -> Solution:
         """Minimise the model, given the coefficients and the loss's gradient in the block's own columns."""
         gradient = loss_gradient + self.penalty.l2 * coef
-        solution = solve_explicitly(self.matrix, gradient, coef, self.penalty)
+        solution = solve_explicitly(
+            self.matrix, gradient, coef, self.penalty, self.hessian.operator.is_compiled
+        )
         if solution.is_exact():
             return solution
         return solve_precisely(self.matrix, gradient, coef, self.penalty, self.hessian)

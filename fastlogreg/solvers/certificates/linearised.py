@@ -79,7 +79,8 @@ class LinearisedBound:
         if self.round_off is None or not len(self.inexact_unpenalised):
             return 0.0
         residual = self.objective.penalty.min_norm_subgradient(x, gradient)
-        return float(np.max((np.abs(residual) / self.round_off)[:, self.inexact_unpenalised]))
+        units = np.where(residual == 0, 1, self.round_off)  # without curvature, both can be zero
+        return float(np.max((np.abs(residual) / units)[:, self.inexact_unpenalised]))
 
     def penalty_gap(self, x: np.ndarray, gradient: np.ndarray) -> float:
         """Return the penalty gap at `x`, supposing that the exact columns have been corrected."""

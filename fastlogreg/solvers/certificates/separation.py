@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastlogreg.kernels.active_set import LEAST_CURVATURE
+from fastlogreg.kernels.arguments import LEAST_CURVATURE
 from fastlogreg.objective.contests import Contests, Counts
 from fastlogreg.objective.interface import CANCELLATION, HESSIAN_LIMIT, Evaluation, HessianOperator
 from fastlogreg.objective.penalised_loss import Objective, Point

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastlogreg.kernels.active_set import LEAST_CURVATURE
+from fastlogreg.kernels.arguments import LEAST_CURVATURE
 from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.objective.penalised_loss import Objective, null_loss
 from fastlogreg.solvers.certificates.bound import Certificate

@@ -29,7 +29,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastlogreg.kernels.active_set import LEAST_CURVATURE
+from fastlogreg.kernels.arguments import LEAST_CURVATURE
 from fastlogreg.objective.dual_variables import DualVariables, EpochTotals, MoveTotals
 from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.objective.penalised_loss import Objective, Point, log_class_priors

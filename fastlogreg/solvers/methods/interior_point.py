@@ -138,7 +138,8 @@ class InteriorPointRun(Run):
         point = self.iterate._replace(loss=Evaluation(0.0, gradient, True, hessian))
         if self.preconditioner is None:
             matrix = with_ridge(hessian.matrix(), penalty)
-            return solve_explicitly(matrix, smooth_gradient(point, penalty), point.coef, penalty).step
+            gradient = smooth_gradient(point, penalty)
+            return solve_explicitly(matrix, gradient, point.coef, penalty, loss.is_compiled).step
         self.preconditioner.refresh(point)
         model = QuadraticModel(penalty, point)
         conjugate_gradients(model, self.preconditioner, until_gains_fall(CG_ACCURACY, MOST_CG_ITERATIONS))

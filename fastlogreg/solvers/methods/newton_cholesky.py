@@ -111,7 +111,9 @@ class NewtonCholeskyRun(LineSearchRun):
         return assessment
 
     def solve(self, matrix: np.ndarray, gradient: np.ndarray) -> Solution:
-        return solve_explicitly(matrix, gradient, self.coef, self.penalty, self.by_coordinates)
+        return solve_explicitly(
+            matrix, gradient, self.coef, self.penalty, self.loss.is_compiled, self.by_coordinates
+        )
 
     def unsolved(self, matrix: np.ndarray, gradient: np.ndarray, solution: Solution) -> float:
         return unsolved_gap(self.penalty, self.coef, self.value, gradient, matrix, solution)

@@ -9,8 +9,8 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import blas
 
+from fastlogreg.deferred import blas
 from fastlogreg.objective.penalised_loss import Objective, Point
 from fastlogreg.solvers.subproblem.cholesky import cholesky, is_reliable, solve_factored, with_ridge
 from fastlogreg.solvers.subproblem.explicit import solve_by_coordinates
@@ -78,7 +78,9 @@ class SampledHessian:
 
     def solve(self, point: Point, gradient: np.ndarray) -> tuple[np.ndarray, float]:
         if self.by_coordinates:
-            solution = solve_by_coordinates(self.matrix, gradient, point.coef, self.penalty, REMAINDER)
+            solution = solve_by_coordinates(
+                self.matrix, gradient, point.coef, self.penalty, is_compiled=True, remainder=REMAINDER
+            )
             return solution.step, 2 * solution.decrease
         step = self.memory.step(gradient.ravel(), partial(solve_factored, self.factor))
         return step.reshape(gradient.shape), -float(step @ gradient.ravel())

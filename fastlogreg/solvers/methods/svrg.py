@@ -21,9 +21,9 @@ from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 import numpy as np
-from scipy.linalg import lapack
 
-from fastlogreg.kernels.active_set import LEAST_CURVATURE
+from fastlogreg.deferred import lapack
+from fastlogreg.kernels.arguments import LEAST_CURVATURE
 from fastlogreg.objective.memory_loss import MemoryHessian, MemoryLoss
 from fastlogreg.objective.minibatches import Centring, Minibatches, scaled_row_norms
 from fastlogreg.objective.penalised_loss import Point, smooth_gradient
@@ -211,7 +211,9 @@ class WhitenedEpoch:
             self.inverse = symmetric_inverse(self.hessian)
             self.estimated_gap = float(self.gradient.ravel() @ self.inverse @ self.gradient.ravel())
         else:
-            step, predicted_decrease, *_ = solve_explicitly(self.hessian, self.gradient, point.coef, penalty)
+            step, predicted_decrease, *_ = solve_explicitly(
+                self.hessian, self.gradient, point.coef, penalty, is_compiled=True
+            )
             self.start = point.coef + step
             lower, upper = penalty.orthant(self.start)
             self.free = np.flatnonzero((lower < self.start) & (self.start < upper))
@@ -245,4 +247,6 @@ class WhitenedEpoch:
         # The steps may have crossed zero or a bound, so project back in the Hessian's metric: take the
         # proximal Newton step again, with the gradient that would have led to `end`.
         gradient = self.gradient - (self.hessian @ (end - self.start).ravel()).reshape(end.shape)
-        return point.coef + solve_explicitly(self.hessian, gradient, point.coef, penalty).step
+        return (
+            point.coef + solve_explicitly(self.hessian, gradient, point.coef, penalty, is_compiled=True).step
+        )

@@ -3,9 +3,9 @@
 import math
 
 import numpy as np
-from scipy.linalg import blas, lapack
 
-from fastlogreg.kernels.active_set import LEAST_CURVATURE
+from fastlogreg.deferred import blas, lapack
+from fastlogreg.kernels.arguments import LEAST_CURVATURE
 from fastlogreg.objective.penalty import Penalty
 
 # Added to the diagonal, relative to it. It is just enough for exactly collinear columns to factor.

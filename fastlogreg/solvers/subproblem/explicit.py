@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastlogreg.kernels.active_set import step_within_box, sweep_coordinates
 from fastlogreg.objective.penalty import Penalty
+from fastlogreg.solvers.subproblem.active_set_steps import minimise_in_box, sweep_coordinates
 from fastlogreg.solvers.subproblem.cholesky import cholesky, is_reliable, solve_factored
 
-SWEEPS_PER_ROUND = 4
 MOST_ROUNDS = 100
 # Coordinate descent ends with a round that adds less than this fraction to the decrease.
 NEGLIGIBLE_ROUND = 1e-5
@@ -22,8 +21,6 @@ NEGLIGIBLE_ROUND = 1e-5
 ROUND_OFF_REMAINDER = 1e-22
 # A step's curvature is round-off below this fraction of what the diagonal alone would give it.
 ROUND_OFF_CURVATURE = 1e-13
-# The kernel does about this many multiply-adds before Python gets a turn to see Ctrl-C.
-WORK_PER_CALL = 2**28
 
 
 class Solution(NamedTuple):
@@ -39,11 +36,19 @@ class Solution(NamedTuple):
 
 
 def solve_explicitly(
-    matrix: np.ndarray, gradient: np.ndarray, coef: np.ndarray, penalty: Penalty, by_coordinates: bool = False
+    matrix: np.ndarray,
+    gradient: np.ndarray,
+    coef: np.ndarray,
+    penalty: Penalty,
+    is_compiled: bool,
+    by_coordinates: bool = False,
 ) -> Solution:
-    """Solve the subproblem from the matrix alone. Nearly collinear columns are damped."""
+    """Solve the subproblem from the matrix alone. Nearly collinear columns are damped.
+
+    `is_compiled` is the loss's, and says whether kernels may be used.
+    """
     if by_coordinates or not penalty.is_smooth:
-        return solve_by_coordinates(matrix, gradient, coef, penalty)
+        return solve_by_coordinates(matrix, gradient, coef, penalty, is_compiled)
     factor = cholesky(matrix)
     descent = -gradient.ravel()
     step = solve_factored(factor, descent)
@@ -55,6 +60,7 @@ def solve_by_coordinates(
     gradient: np.ndarray,
     coef: np.ndarray,
     penalty: Penalty,
+    is_compiled: bool,
     remainder: float = ROUND_OFF_REMAINDER,
 ) -> Solution:
     """Solve until freeing more coefficients is predicted to add under `remainder` times the decrease."""
@@ -67,7 +73,7 @@ def solve_by_coordinates(
     x_gradient = start_gradient.copy()
     decrease = 0.0
     for _ in range(MOST_ROUNDS):
-        sweep_coordinates(matrix, l1, lower, upper, SWEEPS_PER_ROUND, x, x_gradient)
+        sweep_coordinates(matrix, (l1, lower, upper), x, x_gradient, is_compiled)
         low, high = (side.ravel() for side in penalty.orthant(x.reshape(coef.shape)))
         free = ((low < x) & (x < high)).nonzero()[0]
         factor = None
@@ -75,7 +81,7 @@ def solve_by_coordinates(
             block = matrix.take(free, axis=0).take(free, axis=1)
             factor = cholesky(block), block.diagonal()
             free_gradient = x_gradient[free] + l1[free] * np.sign(x[free])
-            x[free] = minimise_in_box(factor[0], free_gradient, x[free], low[free], high[free])
+            x[free] = minimise_in_box(factor[0], free_gradient, x[free], low[free], high[free], is_compiled)
         step = x - start
         product = matrix @ step
         x_gradient = start_gradient + product
@@ -96,16 +102,3 @@ def solve_by_coordinates(
 def kkt_violations(penalty: Penalty, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
     """Return the flat minimum-norm subgradient, given a gradient that includes the L2 penalty."""
     return penalty.min_norm_subgradient(x, gradient - penalty.l2 * x).ravel()
-
-
-def minimise_in_box(
-    factor: np.ndarray, gradient: np.ndarray, x: np.ndarray, lower: np.ndarray, upper: np.ndarray
-) -> np.ndarray:
-    """Move `x` towards the quadratic's minimum, fixing each coordinate that meets a bound on the way."""
-    upper_factor = factor.T.copy()
-    x = x.copy()
-    scratch = gradient.copy(), np.empty(len(x)), np.zeros(len(x), bool)
-    most_steps = 1 + WORK_PER_CALL // (1 + factor.size)
-    while not step_within_box(upper_factor, lower, upper, most_steps, x, *scratch):
-        pass
-    return x

@@ -9,11 +9,14 @@ more than two classes, the shift common to a column's coefficients is found from
 loss ignores it.
 """
 
+import math
+
 import numpy as np
 
 from fastlogreg.objective.penalty import Penalty
+from fastlogreg.solvers.subproblem.active_set_steps import minimise_in_box
 from fastlogreg.solvers.subproblem.cholesky import ridge_product
-from fastlogreg.solvers.subproblem.explicit import MOST_ROUNDS, Solution, minimise_in_box
+from fastlogreg.solvers.subproblem.explicit import MOST_ROUNDS, Solution
 from fastlogreg.solvers.subproblem.refined_factor import ExactHessian, refined_factor
 from fastlogreg.solvers.tolerance import ROUND_OFF
 
@@ -110,9 +113,17 @@ class ActiveSet:
         room_below = low - self.x
         room_above = high - self.x
         move = minimise_in_box(
-            factor.lower, gradient, np.zeros(len(free)), room_below.ravel()[free], room_above.ravel()[free]
+            factor.lower,
+            gradient,
+            np.zeros(len(free)),
+            room_below.ravel()[free],
+            room_above.ravel()[free],
+            self.hessian.operator.is_compiled,
         )
-        gain = max(0, -float(gradient @ move + np.sum((move @ factor.lower) ** 2) / 2))
+        with np.errstate(over="ignore", invalid="ignore"):
+            change_in_model = float(gradient @ move + np.sum((move @ factor.lower) ** 2) / 2)
+        self.is_reliable &= math.isfinite(change_in_model)  # steps diverge if round-off hides the curvature
+        gain = max(0, -change_in_model)
         self.decrease += gain
 
         change = np.zeros(shape)

@@ -5,7 +5,7 @@ The intercept is eliminated first, which centres every column on its curvature-w
 
 import numpy as np
 
-from fastlogreg.kernels.active_set import LEAST_CURVATURE
+from fastlogreg.kernels.arguments import LEAST_CURVATURE
 from fastlogreg.objective.coordinate_state import ColumnMoments
 from fastlogreg.objective.interface import CANCELLATION, Shape
 from fastlogreg.objective.penalised_loss import Objective, Point

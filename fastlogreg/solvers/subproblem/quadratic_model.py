@@ -1,9 +1,8 @@
 """The quadratic subproblem at a point, when the Hessian H is known only through its products."""
 
-from functools import cached_property
-
 import numpy as np
 
+from fastlogreg.caching import cached_property
 from fastlogreg.objective.penalised_loss import Point
 from fastlogreg.objective.penalty import Penalty
 from fastlogreg.objective.vectors import inner

@@ -20,8 +20,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack, solve_triangular
 
+from fastlogreg.deferred import lapack, linalg
 from fastlogreg.objective.interface import HessianOperator
 from fastlogreg.objective.penalty import Penalty
 from fastlogreg.solvers.subproblem.cholesky import cholesky, ridge_product, solve_factored
@@ -140,7 +140,9 @@ class Elimination:
         rows = schur[np.ix_(pivots[:rank], pivots)]
         lower = np.tril(cholesky(rows[:, :rank], least_damping=0))
         self.R[first:last, first:last] = lower.T
-        self.R[first:last, last:] = solve_triangular(lower, rows[:, rank:], lower=True, check_finite=False)
+        self.R[first:last, last:] = linalg.solve_triangular(
+            lower, rows[:, rank:], lower=True, check_finite=False
+        )
         self.n_accepted = last
 
     def directions(self) -> np.ndarray:
@@ -148,7 +150,7 @@ class Elimination:
         n = self.n_accepted
         pending = self.order[n:]
         directions = np.zeros((len(pending), len(self.matrix)))
-        directions[:, self.order[:n]] = -solve_triangular(
+        directions[:, self.order[:n]] = -linalg.solve_triangular(
             self.R[:n, :n], self.R[:n, n:], check_finite=False
         ).T
         directions[np.arange(len(pending)), pending] = 1
@@ -174,7 +176,9 @@ class Elimination:
         products += from_penalty
         curvatures += directions @ from_penalty.T
         # Round-off left each direction with a part along the accepted coordinates, which is now taken out.
-        overlap = solve_triangular(self.R[:n, :n], products[:, self.order[:n]].T, "T", check_finite=False)
+        overlap = linalg.solve_triangular(
+            self.R[:n, :n], products[:, self.order[:n]].T, "T", check_finite=False
+        )
         self.R[:n, n:] += overlap
         removed = overlap.T @ overlap
 

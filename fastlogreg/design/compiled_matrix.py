@@ -1,0 +1,133 @@
+"""A design matrix that kernels read.
+
+A pass splits the rows into blocks, one for each thread, and works through a block in cache-sized tiles.
+"""
+
+import ctypes
+import math
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+
+from fastlogreg import kernels
+from fastlogreg.caching import cached_property
+from fastlogreg.design.matrix import NO_OFFSETS, DesignMatrix, read_only
+from fastlogreg.kernels.arguments import MARGINS, SPARE_ROWS, Sparse
+from fastlogreg.kernels.threads import block_count
+
+
+def aligned_empty(*shape: int) -> np.ndarray:
+    """Return a float64 array that starts on a cache line, so that no vector load straddles two."""
+    size = math.prod(shape)
+    if not size:
+        return np.empty(shape)
+    memory = np.empty(size + 7)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
+    skip = -address % 64 // 8  # entries before the next 64-byte boundary
+    return memory[skip : skip + size].reshape(shape)
+
+
+def aligned_zeros(*shape: int) -> np.ndarray:
+    array = aligned_empty(*shape)
+    array.fill(0)
+    return array
+
+
+class CompiledMatrix(DesignMatrix):
+    is_compiled = True
+    storage: Any  # the `Dense` or `Sparse` record that kernels read
+    order: str  # the memory order of coefficients, "C" or "F", that `pack` handles fastest
+
+    @abstractmethod
+    def tile_shape(self, n_outputs: int) -> tuple[int, tuple[int, int]]:
+        """Return the number of rows in a tile, and the shape of the tile's scratch array."""
+
+    def reader(self, n_outputs: int) -> tuple[Any, int, tuple[int, int]]:
+        """Return the storage as a pass with this many outputs reads it, followed by its `tile_shape`."""
+        return self.storage, *self.tile_shape(n_outputs)
+
+    @abstractmethod
+    def packed_shape(self, n_outputs: int) -> tuple[int, ...]:
+        """Return the shape of coefficients, and of sums over rows, as kernels lay them out."""
+
+    @abstractmethod
+    def pack(self, coef: np.ndarray) -> np.ndarray:
+        """Convert coefficients, with one row for each output, to the kernels' layout."""
+
+    @abstractmethod
+    def unpack(self, packed: np.ndarray) -> np.ndarray:
+        """Convert an array in the kernels' layout to outputs × (features + 1)."""
+
+    @cached_property
+    @abstractmethod
+    def by_column(self) -> tuple[Sparse, np.ndarray]:
+        """Return a centred copy of X in CSC form, and the index in that copy of each column."""
+
+    def block_count(self, n_outputs: int) -> int:
+        """Return how many blocks of rows a pass with this many outputs is split into."""
+        # Each block has sums of its own to clear and add up, which must not cost more than its rows do.
+        affordable = max(1, self.n_entries // (2 * self.n_features + 1))
+        return min(block_count((self.n_entries + 8 * self.n_rows) * n_outputs, self.n_jobs), affordable)
+
+    @cached_property
+    def _scratch(self) -> dict[int, tuple[int, Any, np.ndarray, np.ndarray]]:
+        return {}
+
+    def scratch(self, n_outputs: int) -> tuple[int, Any, np.ndarray, np.ndarray]:
+        """Return the first arguments of every pass: the block count, storage, tiles and work space."""
+        if n_outputs not in self._scratch:
+            n_blocks = self.block_count(n_outputs)
+            storage, tile_rows, shape = self.reader(n_outputs)
+            work = aligned_zeros(n_blocks, SPARE_ROWS + n_outputs, tile_rows)
+            tiles = aligned_zeros(n_blocks, *shape)
+            self._scratch[n_outputs] = n_blocks, storage, tiles, work
+        return self._scratch[n_outputs]
+
+    def new_sums(self, n_outputs: int) -> np.ndarray:
+        """Allocate the array in which a pass leaves each block's sums. `total` adds them up."""
+        n_blocks = self.scratch(n_outputs)[0]
+        return aligned_empty(n_blocks, *self.packed_shape(n_outputs))
+
+    def total(self, sums: np.ndarray) -> np.ndarray:
+        """Add up the blocks' sums, as outputs × (features + 1)."""
+        if len(sums) == 1:
+            return self.unpack(sums[0])
+        n_blocks = block_count(sums.size, self.n_jobs)
+        if n_blocks == 1:
+            return self.unpack(sums.sum(axis=0))
+        total = np.empty(sums.shape[1:])
+        kernels.passes.add_blocks(n_blocks, sums.reshape(len(sums), -1), total.reshape(-1))
+        return self.unpack(total)
+
+    def sums(self, weights: np.ndarray) -> np.ndarray:
+        sums = self.new_sums(len(weights))
+        kernels.passes.moments(*self.scratch(len(weights)), read_only(weights), False, sums, sums)
+        return self.total(sums)
+
+    def moments(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        sums, square_sums = self.new_sums(len(weights)), self.new_sums(len(weights))
+        kernels.passes.moments(*self.scratch(len(weights)), read_only(weights), True, sums, square_sums)
+        return self.total(sums), self.total(square_sums)
+
+    def norms(self, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        scratch = self.scratch(1)
+        row_norms = np.empty(self.n_rows, np.float32)
+        square_bounds = np.zeros((scratch[0], 2, self.packed_shape(1)[-1]))
+        padded_scales = np.zeros((1, self.n_features + 1))
+        padded_scales[0, :-1] = scales
+        kernels.passes.scan(*scratch, self.pack(padded_scales), row_norms, square_bounds)
+        by_block = square_bounds[:, 0, : self.n_features + 1]
+        return row_norms, np.sqrt(by_block[0] if len(by_block) == 1 else by_block.max(axis=0))
+
+    def predict(
+        self, coef: np.ndarray, intercept: np.ndarray, offsets: np.ndarray = NO_OFFSETS, kind: int = MARGINS
+    ) -> np.ndarray:
+        scratch = self.scratch(len(coef))
+        out = np.empty((self.n_rows, len(coef) if kind == MARGINS else max(2, len(coef))))
+        finite = np.empty(scratch[0], bool)
+        link = None if kind == MARGINS else kind
+        kernels.passes.predict(*scratch, self.pack(coef), intercept, offsets, link, out, finite)
+        if not finite.all():
+            self.refuse_margins()
+        return out

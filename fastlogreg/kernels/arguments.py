@@ -1,0 +1,87 @@
+"""The records and constants that Python shares with kernels. This module needs no Numba."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# The rows of scratch space that `link.py` needs beside a tile's margins.
+SPARE_ROWS = 5
+# Beyond this margin a row's curvature counts as zero, which keeps slow subnormal numbers out of the sums.
+UNDERFLOW_MARGIN = 600.0
+# A probability below this is saturated: the row has too little curvature to constrain the coefficients.
+SATURATED = 1e-8
+
+# Scaled row norms are stored as float32.
+LARGEST_ROW_NORM = float(np.finfo(np.float32).max)
+
+# The kinds of prediction.
+MARGINS, PROBABILITIES, LOG_PROBABILITIES = range(3)
+# Stands in for a diagonal of zero. Any gradient there gives a huge step and decrease, as it should.
+LEAST_CURVATURE = 1e-150
+
+# Dense column bounds come from sums of squares over groups of this many rows. More would be too loose.
+BOUNDED_ROWS = 128
+
+# Positions in the last axis of `SGDState.quadratics`, and of `SGDState.penalty`.
+COEF, GRADIENT, CURVATURE = range(3)
+L1, L2, LOWER, UPPER = range(4)
+# The position among the centred columns of one that is not centred, and of one that is learned elsewhere.
+UNCENTRED = -1
+SKIPPED = -2
+
+
+class Target(NamedTuple):
+    """The labels, weights and offsets of the rows. An empty array means weights of 1, or no offsets."""
+
+    labels: np.ndarray  # with two classes the fraction of successes (float64); otherwise the class (int32)
+    weights: np.ndarray
+    offsets: np.ndarray  # outputs × rows
+
+
+class Dense(NamedTuple):
+    """A dense matrix. Passes copy each tile to float64 scratch space, centring it on the way."""
+
+    data: np.ndarray  # flat, of any real dtype
+    stride: int  # between rows if `by_row`, otherwise between columns
+    by_row: bool
+    n_rows: int
+    n_features: int
+    centre: np.ndarray  # padded; entry `n_features` is -1 with an intercept, and otherwise 0
+
+
+class InRows(Dense):
+    """A row-major matrix that is read in place: one output uses each entry too few times to repay a copy."""
+
+
+class InColumns(Dense):
+    """A column-major matrix that is read in place, for the same reason as `InRows`."""
+
+
+class Sparse(NamedTuple):
+    """A matrix in CSR form."""
+
+    data: np.ndarray | None  # None if all are 1
+    indices: Any  # unsigned, and rising within a row. Column sweeps take None for rows that are full.
+    indptr: np.ndarray
+    n_rows: int
+    n_features: int
+    one: float  # the value in the intercept's column: 1 with an intercept, and otherwise 0
+
+
+Storage = Dense | Sparse
+
+
+class SGDState(NamedTuple):
+    """Holds all that the kernel keeps between rows."""
+
+    quadratics: np.ndarray  # columns × outputs × (COEF, GRADIENT, CURVATURE); the intercept is last
+    penalty: np.ndarray  # columns × (L1, L2, LOWER, UPPER)
+    centred_columns: np.ndarray  # those that are non-zero in most rows; only these are centred
+    centres: np.ndarray  # of the centred columns
+    mean_squares: np.ndarray  # of the centred columns, once centred
+    centred_position: np.ndarray  # each column's position in `centred_columns`, UNCENTRED or SKIPPED
+    inherited_curvature: np.ndarray  # by output, the total over the rows that were fitted before the stream
+    inherited_squares: np.ndarray  # each column's mean square in those rows, or NaN if it is not known
+    max_curvature: float  # where a column of ones stops gaining curvature, so that its rate stops falling
+    mean_weight: float  # of a row
+    median_sparse_square: float  # of the non-zero entries outside the centred columns
