@@ -17,7 +17,7 @@ from reference import make_data, objective, reached
 from scipy.special import expit
 
 from fastlogreg import Encoder, LogisticRegression, load
-from fastlogreg.online import column_table, learner
+from fastlogreg.online import column_table, local_problem
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -333,7 +333,7 @@ def interrupt_once(monkeypatch, owner, name):
 def test_an_interrupted_batch_is_learned_whole_or_not_at_all(monkeypatch):
     X, y = table(700)
     model, twin = (feed(LogisticRegression(), X[:1000], y[:1000]) for _ in range(2))
-    interrupt_once(monkeypatch, learner, "learn_rows")
+    interrupt_once(monkeypatch, local_problem, "learn_rows")
     with pytest.raises(KeyboardInterrupt):
         model.partial_fit(X[1000:], 1 - y[1000:])
     assert_array_equal(model.coef_, twin.coef_)
