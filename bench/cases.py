@@ -129,5 +129,9 @@ CASES: dict[str, Callable[[float], Case]] = {
         for name, make in (RACES | frames.frame_races("frame", frames.generated)).items()
         if name != "predict_many"
     },
+    **{
+        f"job-{name}": partial(our_side, frames.LARGE_RACES[name])
+        for name in ("large_frame_l1", "large_frame_polars_text", "levels_100000")
+    },
     "job-partial_fit-csr": sparse_stream,
 }

@@ -16,7 +16,7 @@ from unittest import mock
 import numpy as np
 
 import fastlogreg
-from bench import generators, measure
+from bench import frames, generators, measure
 from bench.arguments import matching, positive
 from bench.workloads import WORKLOADS, Maker, Workload, file_workloads, scaled
 from fastlogreg.paths import continuation
@@ -36,6 +36,9 @@ COMPONENTS: dict[str, tuple[Any, str, Any]] = {
     "sample-start": (plan, "sample_rows", never),
     "sampled-hessian": (plan, "suits_sampled_hessian", never),
     "hessian-reuse": (plan, "suits_hessian_reuse", never),
+    "elimination": (plan, "suits_elimination", never),
+    "thresholded-levels": (plan, "suits_thresholds", never),
+    "saturated-start": (plan, "suits_saturation", never),
     "newton-cg": (plan, "FEW_COEFFICIENTS", np.inf),
     "lbfgs": (plan, "suits_lbfgs", never),
     "row-space": (plan, "suits_row_space", never),
@@ -69,6 +72,10 @@ def many_columns(scale: float, seed: int) -> Workload:
     return Workload(*generators.correlated(scaled(20_000, scale), 1500, seed))
 
 
+def many_levels(scale: float, seed: int) -> Workload:
+    return Workload(*frames.one_wide_factor(50_000, scale, seed))
+
+
 FITS = {name: Fit(make) for name, make in WORKLOADS.items()} | {
     "skewed": Fit(skewed),
     "many_columns": Fit(many_columns),
@@ -76,6 +83,9 @@ FITS = {name: Fit(make) for name, make in WORKLOADS.items()} | {
     "tfidf_l1_bounded": Fit(WORKLOADS["tfidf_l1"], {"bounds": (0, None)}),
     "gaussian_sgd": Fit(WORKLOADS["gaussian"], {"solver": "sgd"}),
     "messy_sgd": Fit(WORKLOADS["messy_l2"], {"solver": "sgd"}),
+    "levels_l2": Fit(many_levels),
+    "levels_l1": Fit(many_levels, {"penalty": "l1"}),
+    "levels_none": Fit(many_levels, {"penalty": None}),
     "tall_path": Fit(WORKLOADS["table"], is_path=True),
     "wide_path": Fit(WORKLOADS["wide_l1"], is_path=True),
 }
@@ -110,7 +120,7 @@ def with_plans(run: Callable[[], Any]) -> tuple[Any, list[plan.Plan]]:
 
 def compare(name: str, run: Callable[[], tuple[float, bool]], components: list[str]) -> None:
     run()  # which may compile
-    (passes, _), plans = with_plans(run)
+    (passes, converged_with), plans = with_plans(run)
     for component in components:
         switched_off = partial(mock.patch.object, *COMPONENTS[component])
         with switched_off():
@@ -124,10 +134,10 @@ def compare(name: str, run: Callable[[], tuple[float, bool]], components: list[s
                     found.append(measure.seconds(run)[0])
         seconds, seconds_without = map(statistics.median, times)
         print(
-            f"{component:<17}{name:<22}{passes:>8.0f}{passes_without:>9.0f}"
+            f"{component:<19}{name:<22}{passes:>8.0f}{passes_without:>9.0f}"
             f"{measure.format_figure(seconds):>10}{measure.format_figure(seconds_without):>10}"
             f"{seconds_without / seconds:>7.2f}"
-            f"{'' if converged else '  did not converge without it'}",
+            f"{'' if converged >= converged_with else '  did not converge without it'}",
             flush=True,
         )
 
@@ -148,7 +158,7 @@ def main(arguments: list[str] | None = None) -> None:
         names = matching(list(fits), options.fits)
     except ValueError as error:
         parser.error(str(error))
-    print(f"{'component':<17}{'fit':<22}{'passes':>8}{'without':>9}{'time':>10}{'without':>10}{'ratio':>7}")
+    print(f"{'component':<19}{'fit':<22}{'passes':>8}{'without':>9}{'time':>10}{'without':>10}{'ratio':>7}")
     with warnings.catch_warnings(action="ignore", category=fastlogreg.ConvergenceWarning):
         for name in names:
             compare(name, runner(fits[name], fits[name].make(options.scale, options.seed)), components)

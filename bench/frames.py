@@ -1,8 +1,10 @@
-"""Races on a data frame with categorical columns: the fit, and scoring one row."""
+"""Races on data frames with categorical columns: fits, summaries, and scoring one row."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,39 @@ def generated(scale: float, seed: int) -> Table:
     return frame, generators.draw_labels(rng, signal)
 
 
+def with_factors(n_rows: int, n_numbers: int, widths: tuple[int, ...], seed: int) -> Table:
+    """Numbers in mixed units, and factors whose first levels are several times as common as their last."""
+    rng = np.random.default_rng(seed)
+    numbers = generators.correlated_normal(rng, n_rows, n_numbers, block=5, correlation=0.6)
+    frame = pd.DataFrame((numbers + 2) * np.geomspace(1, 1000, n_numbers)).add_prefix("number_")
+    signal = numbers @ rng.normal(0, 0.3, n_numbers)
+    for width in widths:
+        codes = (width * rng.random(n_rows) ** 1.5).astype(int)
+        signal += rng.normal(0, 0.5, width)[codes]
+        frame[f"category_{width}"] = pd.Categorical.from_codes(codes, [f"level {k}" for k in range(width)])
+    return frame, (signal + rng.logistic(size=n_rows) > 0).astype(int)
+
+
+def large(scale: float, seed: int) -> Table:
+    widths = (3, 10, 30, 100, 300, 1000)
+    n_rows = scaled(5_000_000, scale)
+    return with_factors(n_rows, 10, tuple(width for width in widths if 100 * width <= n_rows), seed)
+
+
+def one_wide_factor(n_levels: int, scale: float, seed: int) -> Table:
+    """Ten rows for each level, so that some levels have only one class."""
+    n_rows = scaled(10 * n_levels, scale)
+    return with_factors(n_rows, 5, (n_rows // 10,), seed)
+
+
+def converted(frame: pd.DataFrame, library: str, as_text: bool) -> Any:
+    if as_text:
+        frame = frame.astype(dict.fromkeys(frame.select_dtypes("category"), "str"))
+    if library == "polars":
+        return import_module("polars").from_pandas(frame)
+    return import_module("pyarrow").table(frame) if library == "arrow" else frame
+
+
 def from_parquet(path: Path, target: str, categorical: list[str], scale: float, seed: int) -> Table:
     """The file's complete rows, without its date columns: what every entrant can read."""
     frame = pd.read_parquet(path).select_dtypes(exclude=["datetime", "datetimetz"]).dropna()
@@ -46,10 +81,22 @@ def from_parquet(path: Path, target: str, categorical: list[str], scale: float, 
     return frame.reset_index(drop=True), y
 
 
-def ours(table: Table, **params: Any) -> Call:
+def ours(table: Table, library: str = "pandas", as_text: bool = False, **params: Any) -> Call:
     from fastlogreg import LogisticRegression
 
-    return partial(LogisticRegression(**params).fit, *table)
+    return partial(LogisticRegression(**params).fit, converted(table[0], library, as_text), table[1])
+
+
+def fit_and_summary(table: Table) -> Call:
+    fit = ours(table, penalty=None)
+
+    def call() -> Any:
+        with warnings.catch_warnings(action="ignore"):  # of the separated levels
+            model = fit()
+        model.summary(*table).std_err  # noqa: B018
+        return model
+
+    return call
 
 
 def pipeline(solver: str, table: Table, tol: float) -> Call:
@@ -66,21 +113,28 @@ def pipeline(solver: str, table: Table, tol: float) -> Call:
     return partial(make_pipeline(encode, model).fit, *table)
 
 
-def glum(table: Table, tol: float) -> Call:
+def glum(table: Table, tol: float, penalty: str | None = "l2") -> Call:
     from glum import GeneralizedLinearRegressor
 
-    model = GeneralizedLinearRegressor(family="binomial", alpha=1 / len(table[1]), gradient_tol=tol)
+    model = GeneralizedLinearRegressor(
+        family="binomial",
+        alpha=1 / len(table[1]) if penalty else 0,
+        l1_ratio=float(penalty == "l1"),
+        drop_first=not penalty,
+        gradient_tol=tol,
+    )
     return partial(model.fit, *table)
 
 
-def objective(table: Table, model: Any) -> float:
+def objective(table: Table, model: Any, penalty: str | None = "l2") -> float:
     """From the model's own margins, since each library orders its encoded columns in its own way."""
     frame, y = table
     margins = (model.linear_predictor if hasattr(model, "linear_predictor") else model.decision_function)(
         frame
     )
     coef = (model[-1] if hasattr(model, "steps") else model).coef_
-    return float(np.logaddexp(0, (1 - 2 * y) * np.asarray(margins)).sum() + np.square(coef).sum() / 2)
+    cost = {"l2": np.square(coef).sum() / 2, "l1": np.abs(coef).sum(), None: 0}[penalty]
+    return float(np.logaddexp(0, (1 - 2 * y) * np.asarray(margins)).sum() + cost)
 
 
 def describe(frame: pd.DataFrame) -> str:
@@ -101,6 +155,54 @@ def fit(make: Callable[[float, int], Table], scale: float, seed: int) -> Contest
         peers.remove(cholesky)
     exact = Entrant(OURS, "exact", partial(ours, tol=fits.EXACT_TOL))
     return Contest(describe(table[0]), table, Entrant(OURS, "", ours), peers, objective, exact, required=3)
+
+
+def large_fit(penalty: str | None, library: str, as_text: bool, scale: float, seed: int) -> Contest:
+    """glum always gets pandas' categoricals, which it reads best."""
+    table = large(scale, seed)
+    form = f"{library}{', text' if as_text else ''}, {penalty.upper() if penalty else 'no penalty'}"
+    return Contest(
+        f"{describe(table[0])}; {form}",
+        table,
+        Entrant(OURS, "", partial(ours, library=library, as_text=as_text, penalty=penalty)),
+        [Entrant("glum", "", partial(glum, penalty=penalty), 3)],
+        partial(objective, penalty=penalty),
+        Entrant(OURS, "exact", partial(ours, tol=fits.EXACT_TOL, penalty=penalty)),
+        required=10,
+    )
+
+
+def large_memory(scale: float, seed: int) -> Contest:
+    contest = large_fit("l2", "pandas", False, scale, seed)
+    peer = Entrant("glum", "", partial(glum, tol=1e-5))
+    description = f"extra memory, {contest.description}"
+    ceiling = 64 * len(contest.data[1])
+    return replace(
+        contest, description=description, peers=[peer], required=None, unit="bytes", ceiling=ceiling
+    )
+
+
+def largest_gradient(table: Table, model: Any) -> float:
+    """Return 1 plus the objective's largest derivative in any level, over the root of a level's mean rows."""
+    frame, y = table
+    residuals = pd.Series(model.predict_proba(frame)[:, 1] - y)
+    largest = 0.0
+    for name in frame.select_dtypes("category"):
+        sums = residuals.groupby(frame[name], observed=True).sum()
+        if model.penalty:
+            sums += pd.Series(model.coef_[0], model.coef_names_)[
+                [f"{name}={level}" for level in sums.index]
+            ].to_numpy()
+        largest = max(largest, sums.abs().max() / np.sqrt(len(y) / len(sums)))
+    return 1 + largest
+
+
+def wide_summary(make: Callable[[float, int], Table], scale: float, seed: int) -> Contest:
+    """No peer gives standard errors of so many levels, so the yardstick is our own L2 fit."""
+    table = make(scale, seed)
+    sides = Entrant(OURS, "", fit_and_summary), [Entrant(OURS, "L2 fit", ours)]
+    description = f"no penalty, with summary, {describe(table[0])}"
+    return Contest(description, table, *sides, largest_gradient, accuracy=0.05, required=0.2)
 
 
 def score_row(setup: Callable[[Table], Call], table: Table) -> Call:
@@ -138,3 +240,18 @@ def dict_row(make: Callable[[float, int], Table], scale: float, seed: int) -> Co
 
 def frame_races(name: str, make: Callable[[float, int], Table]) -> dict[str, Callable[[float, int], Contest]]:
     return {f"{name}_fit": partial(fit, make), f"{name}_row": partial(one_row, make)}
+
+
+LARGE_RACES: dict[str, Callable[[float, int], Contest]] = {
+    **{
+        f"large_frame_{penalty or 'none'}": partial(large_fit, penalty, "pandas", False)
+        for penalty in ("l2", "l1", None)
+    },
+    **{f"large_frame_{name}": partial(large_fit, "l2", name, False) for name in ("polars", "arrow")},
+    **{
+        f"large_frame_{name}_text": partial(large_fit, "l2", name, True)
+        for name in ("pandas", "polars", "arrow")
+    },
+    "large_frame_memory": large_memory,
+    **{f"levels_{n}": partial(wide_summary, partial(one_wide_factor, n)) for n in (5000, 100_000)},
+}

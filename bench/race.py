@@ -51,13 +51,17 @@ def fit_contest(make: Maker, options: argparse.Namespace, scale: float, seed: in
 def select(options: argparse.Namespace) -> dict[str, Callable[[float, int], Contest]]:
     """The chosen races, by the name that their results get."""
     if options.data is None:
-        workloads, others = WORKLOADS, frames.frame_races("frame", frames.generated) | JOBS
+        workloads, others = (
+            WORKLOADS,
+            frames.frame_races("frame", frames.generated) | frames.LARGE_RACES | JOBS,
+        )
         others["dict_row"] = partial(frames.dict_row, frames.generated)
     elif options.data.suffix == ".parquet":
         if options.target is None:
             raise ValueError("a .parquet file needs --target, the name of its column of labels")
         read = partial(frames.from_parquet, options.data, options.target, options.categorical)
         workloads, others = {}, frames.frame_races(f"{options.data.stem}_frame", read)
+        others[f"{options.data.stem}_frame_summary"] = partial(frames.wide_summary, read)
     else:
         workloads, others = file_workloads(options.data), {}
     races = {name: partial(fit_contest, make, options) for name, make in workloads.items()} | others

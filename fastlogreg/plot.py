@@ -1,5 +1,6 @@
 """Plots of models and predictions. Each function draws on `ax`, or on a new figure, and returns the Axes."""
 
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -7,7 +8,8 @@ import numpy as np
 from fastlogreg import metrics
 from fastlogreg.deferred import sp
 from fastlogreg.frames.columns import names_of
-from fastlogreg.frames.tables import Kind, read
+from fastlogreg.frames.readers.base_table import Kind
+from fastlogreg.frames.readers.tables import read
 from fastlogreg.inputs.containers import is_frame
 from fastlogreg.inputs.predictions import Truth, check_probabilities, match_scores, ranking_scores, read_truth
 from fastlogreg.out_of_core.sources import in_memory
@@ -26,6 +28,7 @@ __all__ = [
     "roc_curve",
 ]
 
+_MOST_TERMS = 150  # whose labels fit a figure of odds ratios
 _GUIDE: dict[str, Any] = {"color": "0.5", "linestyle": "--", "linewidth": 1}
 # Past these sizes a picture gains nothing but drawing time.
 _ANNOTATED_CLASSES = 15
@@ -211,14 +214,21 @@ def cv_curve(model: Any, *, ax: "Axes | None" = None) -> "Axes":
 
 
 def odds_ratios(summary: Any, *, level: float = 0.95, ax: "Axes | None" = None) -> "Axes":
-    """Odds ratios and their `level` confidence intervals, from `model.summary`, without the intercept."""
+    """Odds ratios and their `level` confidence intervals, from `model.summary`, without the intercept.
+
+    Past 150 terms, the levels of wide factors are left out too.
+    """
     from matplotlib.ticker import LogFormatter
 
     _require(summary, "odds_ratio", "the result of `model.summary`")
-    first = int(summary.names[0].strip("()") == "intercept")
-    names = [str(name) for name in summary.names[first:]]
-    ratios = np.atleast_2d(summary.odds_ratio)[:, first:]
-    limits = np.exp(np.reshape(summary.conf_int(level), (len(ratios), -1, 2))[:, first:])
+    is_drawn = np.ones(len(summary.names), bool)
+    is_drawn[0] = summary.names[0].strip("()") != "intercept"
+    if len(is_drawn) > _MOST_TERMS:
+        for _, start, stop in summary.wide_factors:
+            is_drawn[start:stop] = False
+    names = [str(name) for name in compress(summary.names, is_drawn)]
+    ratios = np.atleast_2d(summary.odds_ratio)[:, is_drawn]
+    limits = np.exp(np.reshape(summary.conf_int(level), (len(ratios), -1, 2))[:, is_drawn])
     ax = _axes(ax, height=min(1.2 + 0.12 * (ratios.size + len(names)), 40))
     for k, (ratio, (low, high)) in enumerate(zip(ratios, limits.transpose(0, 2, 1), strict=True)):
         rows = np.arange(len(names)) + 0.7 * ((k + 0.5) / len(ratios) - 0.5)

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from fastlogreg.frames.encoder import Encoder
+from fastlogreg.frames.readers.base_table import Table
+from fastlogreg.frames.readers.tables import read_for_fit
 from fastlogreg.inputs.arrays import check_matrix, check_offsets
 from fastlogreg.inputs.batch import CheckedBatch
 from fastlogreg.inputs.classes import (
@@ -55,6 +57,7 @@ class Problem:
     encoder: Encoder | None  # learned, if X is a data frame or the model was given one
     has_offset: bool
     groups: np.ndarray | None = None  # each row's cluster, as a small integer
+    table: Table | None = None  # that the encoder read, if it is in memory
 
 
 def check_size(shape: tuple[int, int], n_classes: int) -> None:
@@ -83,13 +86,14 @@ def make_problem(batch: CheckedBatch, reading: Reading) -> Problem:
     classes = outcomes.classes
     sizes = class_sizes(outcomes)
     check_outcomes(classes, sizes, batch.evidence)
-    encoder = None
+    encoder = table = None
     if reading.encodes(X):
+        table = read_for_fit(X, reading.n_jobs)
         if encoder := reading.learned:
-            X = encoder.encode(X)
+            X = encoder.encode_table(table)
         else:
             encoder = reading.new_encoder()
-            X = encoder.learn_transform(X, outcomes.weights, reading.drop_reference)
+            X = encoder.learn_table(table, outcomes.weights, reading.drop_reference)
     X = check_matrix(X)
     check_size(X.shape, len(classes))
     if len(classes) < 2:
@@ -99,4 +103,4 @@ def make_problem(batch: CheckedBatch, reading: Reading) -> Problem:
     target = make_target(labels, weights, offsets, len(classes))
     loss = MemoryLoss.of(X, target, len(classes), reading.fit_intercept, reading.n_jobs, by_size=True)
     check_class_totals(classes, loss.class_totals, sizes)
-    return Problem(loss, classes, encoder, offsets is not None, batch.groups)
+    return Problem(loss, classes, encoder, offsets is not None, batch.groups, table)

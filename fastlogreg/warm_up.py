@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -13,6 +14,7 @@ from fastlogreg.deferred import is_sparse_matrix, sp
 from fastlogreg.design.numpy_matrix import SMALL_ENTRIES
 from fastlogreg.estimators.cross_validation import LogisticRegressionCV
 from fastlogreg.estimators.logistic import LogisticRegression
+from fastlogreg.frames.encoder import Encoder
 from fastlogreg.functions import sigmoid
 from fastlogreg.online.stream_batch import MIN_UPDATE_ROWS
 
@@ -20,6 +22,7 @@ from fastlogreg.online.stream_batch import MIN_UPDATE_ROWS
 # whose path shares its passes, and a wide one. None is small enough to do without kernels.
 DENSE_SHAPES = ((30_000, 10, 1.0), (100, 1400, 1.0))
 SPARSE_SHAPES = ((50_000, 10, 0.5), (3000, 3000, 0.003))
+TABLE_LEVELS = 10
 # These jobs need only reach their kernels, not the optimum.
 MOST_ITERATIONS, MOST_EPOCHS = 20, 2
 NEIGHBOURING_CS = (1.0, 1.1, 1.2, 1.3)
@@ -44,7 +47,7 @@ def precompile(
     dtypes : iterable of dtypes, default=("float64", "float32")
         The floating-point types that X will have.
     sparse : bool, default=True
-        Include sparse matrices, which data frames with many categories become.
+        Include sparse matrices, which streams make of data frames with many categories.
     multinomial : bool, default=True
         Include more than two classes.
     """
@@ -54,10 +57,12 @@ def precompile(
     from tqdm import tqdm
 
     kernels.compile_notice.TIMER.is_silent = True  # the progress bar says as much
-    jobs = list(product(matrices(dtypes, sparse, rng), (2, 3) if multinomial else (2,)))
+    class_counts = (2, 3) if multinomial else (2,)
+    jobs = [partial(exercise, *job) for job in product(matrices(dtypes, sparse, rng), class_counts)]
+    jobs += [partial(exercise_table, n_classes) for n_classes in class_counts]
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        for X, n_classes in tqdm(jobs, desc="fastlogreg: compiling", unit=" jobs"):
-            exercise(X, n_classes, rng)
+        for job in tqdm(jobs, desc="fastlogreg: compiling", unit=" jobs"):
+            job(rng)
     sigmoid(np.zeros(SMALL_ENTRIES + 1))
     kernels.passes.add_blocks(1, np.zeros((2, 1)), np.zeros(1))  # only large fits reach it
     kernels.launch.start_pool()
@@ -86,3 +91,14 @@ def exercise(X: Any, n_classes: int, rng: np.random.Generator) -> None:
         by_column = X if is_sparse_matrix(X) else np.asfortranarray(X)  # as data frames are
         LogisticRegression(max_iter=MOST_ITERATIONS).fit_batches(lambda: [(X, y), (by_column, y)])
         LogisticRegressionCV(Cs=NEIGHBOURING_CS, cv=2, max_iter=MOST_ITERATIONS).fit(X, y)
+
+
+def exercise_table(n_classes: int, rng: np.random.Generator) -> None:
+    """Fit a table with a factor. Its kernels serve every data frame, whatever the types of its columns."""
+    n_rows, n_columns, _ = DENSE_SHAPES[0]
+    X = rng.integers(0, TABLE_LEVELS, (n_rows, n_columns))
+    y = rng.integers(0, n_classes, n_rows)
+    encoder = Encoder(categorical=[0])
+    LogisticRegression(penalty=None, encoder=encoder).fit(X, y).summary(X, y)
+    LogisticRegression(solver="cd", encoder=encoder).fit(X, y)
+    LogisticRegressionCV(Cs=NEIGHBOURING_CS, cv=2, encoder=encoder).fit(X, y)

@@ -13,8 +13,9 @@ import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fastlogreg import Encoder, LogisticRegression, LogisticRegressionCV
-from fastlogreg.frames.base_table import Kind
-from fastlogreg.frames.tables import NarwhalsTable, read
+from fastlogreg.frames.readers.base_table import Kind
+from fastlogreg.frames.readers.narwhals_table import NarwhalsTable
+from fastlogreg.frames.readers.tables import read
 from fastlogreg.messages import RowError
 
 pytestmark = pytest.mark.filterwarnings("error")

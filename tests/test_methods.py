@@ -29,6 +29,7 @@ from fastlogreg.solvers.methods.svrg import Schedule
 from fastlogreg.solvers.methods.working_set import WorkingSet
 from fastlogreg.solvers.plan import Beginning, Plan, Request, plan
 from fastlogreg.solvers.subproblem import cholesky
+from fastlogreg.solvers.subproblem.newton_system import SweptSystem
 from tests.exact import Objective, gap
 from tests.promise import draw_labels, quiet_fit
 from tests.reference import make_data, objective, reached
@@ -46,7 +47,7 @@ IN_MEMORY, ANYWHERE = ["dense", "sparse"], ["dense", "sparse", "batches"]
 # Each method, with the penalties, sources and numbers of classes that it accepts.
 METHODS = {
     "Newton-Cholesky": (NewtonCholesky(), PENALTIES, ANYWHERE, [2, 3]),
-    "by coordinates": (NewtonCholesky(by_coordinates=True), SMOOTH, ANYWHERE, [2, 3]),
+    "by coordinates": (NewtonCholesky(system=SweptSystem), SMOOTH, ANYWHERE, [2, 3]),
     "reusing a Hessian": (NewtonCholesky(reuse=True), PENALTIES, ANYWHERE, [2, 3]),
     "subsampled Newton": (NewtonCholesky(n_terms=900), PENALTIES, IN_MEMORY, [2, 3]),
     "plain Newton": (PlainNewton(), PENALTIES, IN_MEMORY, [2]),

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
 
-from fastlogreg.frames.tables import read
+from fastlogreg.frames.readers.tables import read
 
 pytestmark = pytest.mark.filterwarnings("error")
 BIG = 2**62 + 1  # no float holds it

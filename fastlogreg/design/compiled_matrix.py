@@ -36,8 +36,7 @@ def aligned_zeros(*shape: int) -> np.ndarray:
 
 class CompiledMatrix(DesignMatrix):
     is_compiled = True
-    storage: Any  # the `Dense` or `Sparse` record that kernels read
-    order: str  # the memory order of coefficients, "C" or "F", that `pack` handles fastest
+    storage: Any  # the `Dense`, `Sparse` or `Tabular` record that kernels read
 
     @abstractmethod
     def tile_shape(self, n_outputs: int) -> tuple[int, tuple[int, int]]:
@@ -117,8 +116,8 @@ class CompiledMatrix(DesignMatrix):
         padded_scales = np.zeros((1, self.n_features + 1))
         padded_scales[0, :-1] = scales
         kernels.passes.scan(*scratch, self.pack(padded_scales), row_norms, square_bounds)
-        by_block = square_bounds[:, 0, : self.n_features + 1]
-        return row_norms, np.sqrt(by_block[0] if len(by_block) == 1 else by_block.max(axis=0))
+        largest = square_bounds[0, 0] if len(square_bounds) == 1 else square_bounds[:, 0].max(axis=0)
+        return row_norms, np.sqrt(self.unpack(largest.reshape(self.packed_shape(1)))[0])
 
     def predict(
         self, coef: np.ndarray, intercept: np.ndarray, offsets: np.ndarray = NO_OFFSETS, kind: int = MARGINS

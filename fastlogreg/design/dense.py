@@ -10,7 +10,7 @@ from fastlogreg.caching import cached_property
 from fastlogreg.design.array_matrix import ArrayMatrix
 from fastlogreg.design.compiled_matrix import CompiledMatrix, aligned_zeros
 from fastlogreg.design.matrix import read_only
-from fastlogreg.kernels.arguments import BOUNDED_ROWS, Dense, InColumns, InRows, Sparse
+from fastlogreg.kernels.arguments import BOUNDED_ROWS, HALF, Dense, InColumns, InRows, Sparse
 from fastlogreg.kernels.threads import block_count
 
 # The float64 entries in a tile that stays in the first-level cache.
@@ -46,10 +46,12 @@ def contiguous_lines(X: np.ndarray) -> tuple[np.ndarray, bool]:
     return np.array(X, order="C"), True
 
 
+def for_kernels(array: np.ndarray) -> np.ndarray:
+    return array.view(HALF) if array.dtype == np.float16 else array
+
+
 class DenseMatrix(ArrayMatrix, CompiledMatrix):
     """A dense design matrix. Kernels read the caller's array, and subtract `centre` as they go."""
-
-    order = "C"
 
     def __init__(
         self, X: np.ndarray, n_jobs: int | None, has_intercept: bool = False, centre: np.ndarray | None = None
@@ -67,7 +69,9 @@ class DenseMatrix(ArrayMatrix, CompiledMatrix):
         else:
             stride = lines.strides[0] // X.itemsize
             flat = as_strided(lines, ((len(lines) - 1) * stride + lines.shape[1],), (X.itemsize,))
-        self.storage = Dense(read_only(flat), stride, by_row, self.n_rows, self.n_features, shifts)
+        self.storage = Dense(
+            read_only(for_kernels(flat)), stride, by_row, self.n_rows, self.n_features, shifts
+        )
 
     def reader(self, n_outputs: int) -> tuple[Dense, int, tuple[int, int]]:
         if n_outputs > 1:
@@ -110,7 +114,7 @@ class DenseMatrix(ArrayMatrix, CompiledMatrix):
         whole_lines = len(columns) == self.n_features if self.storage.by_row else len(rows) == self.n_rows
         n_blocks = block_count(out.size * (1 if whole_lines else SCATTERED_COST), self.n_jobs)
         kernels.selection.take_dense(
-            n_blocks, self.storage, rows, columns, out if self.storage.by_row else out.T
+            n_blocks, self.storage, rows, columns, for_kernels(out if self.storage.by_row else out.T)
         )
         return type(self)(out, self.n_jobs, self.has_intercept, self.centre[columns])
 

@@ -1,4 +1,4 @@
-"""Operations that take a checked X in either format: a NumPy array or a SciPy sparse matrix."""
+"""Operations that take a checked X in any format: an array, a sparse matrix or an encoded table."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 
 from fastlogreg.deferred import sp
 from fastlogreg.design.dense import DenseMatrix
+from fastlogreg.design.encoded_table import EncodedTable, stacked_tables
 from fastlogreg.design.matrix import DesignMatrix
 from fastlogreg.design.numpy_matrix import NumpyMatrix, is_small
 from fastlogreg.design.sparse import SparseMatrix, checked_storage
@@ -18,7 +19,8 @@ def small_array(X: Any, n_classes: int) -> np.ndarray | None:
         return None
     if isinstance(X, np.ndarray):
         return X
-    checked_storage(X)  # raises for indices that SciPy would follow out of bounds
+    if not isinstance(X, EncodedTable):
+        checked_storage(X)  # raises for indices that SciPy would follow out of bounds
     return X.toarray()
 
 
@@ -35,4 +37,6 @@ def stacked(blocks: Sequence[Any]) -> Any:
     """Stack the blocks vertically, as CSR if any of them is sparse."""
     if all(isinstance(block, np.ndarray) for block in blocks):
         return np.concatenate(blocks)
+    if isinstance(blocks[0], EncodedTable):
+        return stacked_tables(blocks)
     return sp.vstack([sp.csr_array(block) for block in blocks], format="csr")

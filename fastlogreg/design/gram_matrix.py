@@ -7,9 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from fastlogreg import kernels
+from fastlogreg.design.arrowhead import Arrowhead
 from fastlogreg.design.compiled_matrix import CompiledMatrix, aligned_zeros
 from fastlogreg.design.matrix import DesignMatrix
 from fastlogreg.design.numpy_matrix import NumpyMatrix
+from fastlogreg.design.table_matrix import TableMatrix
 from fastlogreg.kernels.threads import block_count
 
 # Rows are gathered for each product: enough to amortise reading and writing the sum, which takes longer once
@@ -20,6 +22,8 @@ WIDTH_PER_EXTRA_ROW = 8
 WORK_PER_CALL = 4e9
 # Multiply-adds that take as long as reading one entry of X, the unit in which threads are counted.
 WORK_PER_ENTRY = 16
+# Beyond two copies of the sums, there are at most this many for each thread: 8 MB.
+SUMS_PER_THREAD = 2**20
 ONLY_PAIR = np.zeros((1, 2), np.intp)
 
 
@@ -29,43 +33,83 @@ class Sampling(NamedTuple):
     row_norms: np.ndarray
     threshold: float  # zero draws every term
     reweight: bool  # whether a drawn term is divided by its probability
+    draw: int = 0  # each number gives another sample
 
 
 def gram_matrix(
     design: DesignMatrix, factors: np.ndarray, weights: np.ndarray, sampling: Sampling, work: float
-) -> np.ndarray:
+) -> Arrowhead:
     """Return Σᵢ Cᵢ ⊗ xᵢ·xᵢᵀ, which takes about `work` multiply-adds.
 
     With one row of `factors`, Cᵢ is factors[0, i]. With a row for each output, Cᵢ is the sum over pairs of
     outputs k < l of weights[i]·factors[k, i]·factors[l, i]·(eₖ − eₗ)(eₖ − eₗ)ᵀ. Empty `weights` are all 1.
     """
-    if isinstance(design, NumpyMatrix):
-        return design.gram(factors, weights)
-    assert isinstance(design, CompiledMatrix)
     n_outputs = len(factors)
-    size = design.n_features + 1
-    width = kernels.simd.padded(size)
+    if isinstance(design, NumpyMatrix):
+        return Arrowhead.of(design.gram(factors, weights), n_outputs)
+    assert isinstance(design, CompiledMatrix)
     pairs = ONLY_PAIR if n_outputs == 1 else np.transpose(np.triu_indices(n_outputs, 1)).copy()
+    height = width = batch_width = kernels.simd.padded(design.n_features + 1)
+    if isinstance(design, TableMatrix):
+        height = design.packed_shape(1)[1]
+        width = height - design.n_left_out
+        batch_width = design.tile_shape(1)[1][0]
     work += WORK_PER_ENTRY * design.n_rows * len(pairs)
     # Each thread needs sums of its own, which must not cost more than its part of the work.
-    worth_threads = work > 4 * len(pairs) * width**2
+    worth_threads = work > 4 * len(pairs) * height * width
     n_blocks = block_count(work / WORK_PER_ENTRY, design.n_jobs) if worth_threads else 1
-    sums = aligned_zeros(len(pairs), math.ceil(n_blocks / len(pairs)), width, width)
-    batch_rows = BATCH_ROWS + width // WIDTH_PER_EXTRA_ROW
+    n_copies = max(2, n_blocks * SUMS_PER_THREAD // (len(pairs) * height * width))
+    n_blocks = min(n_blocks, n_copies * len(pairs))
+    sums = aligned_zeros(len(pairs), math.ceil(n_blocks / len(pairs)), height, width)
+    batch_rows = BATCH_ROWS + batch_width // WIDTH_PER_EXTRA_ROW
     scratch = (
         np.empty((n_blocks, batch_rows), np.intp),
         np.empty((n_blocks, batch_rows)),
-        aligned_zeros(n_blocks, batch_rows, width),
+        aligned_zeros(n_blocks, batch_rows, batch_width),
     )
     n_calls = math.ceil(work / (n_blocks * WORK_PER_CALL))
     for first, last in pairwise(design.n_rows * call // n_calls for call in range(n_calls + 1)):
         kernels.gram.outer_products(
             n_blocks, design.storage, first, last, factors, weights, pairs, *sampling, *scratch, sums
         )
+    if isinstance(design, TableMatrix):
+        return table_arrowhead(design, sums, pairs, n_outputs)
+    return Arrowhead.of(assembled(sums, pairs, design.n_features + 1, n_outputs), n_outputs)
+
+
+def assembled(sums: np.ndarray, pairs: np.ndarray, size: int, n_outputs: int) -> np.ndarray:
+    """Return the whole symmetric matrix, from the upper triangles of each pair of outputs and thread."""
     # The kernel reads before it writes, which would fault each page of `np.zeros` twice.
     gram = np.full((n_outputs * size, n_outputs * size), 0.0)
     kernels.gram.assemble(sums, pairs, size, gram)
     return gram
+
+
+def table_arrowhead(design: TableMatrix, sums: np.ndarray, pairs: np.ndarray, n_outputs: int) -> Arrowhead:
+    """Return the same for a table, whose sums are laid out as `table_matrix.py` describes."""
+    wide = design.wide_features
+    of_others = sums[:, :, len(wide) :, bool(len(wide)) :]
+    others = np.delete(design.positions, wide) - len(wide)
+    size = int(others.max()) + 1
+    rest = assembled(np.ascontiguousarray(of_others), pairs, size, n_outputs)
+    if design.factors:
+        order = (size * np.arange(n_outputs)[:, None] + others).ravel()
+        rest = rest.take(order, axis=0).take(order, axis=1)
+    if not len(wide):
+        return Arrowhead.of(rest, n_outputs)
+
+    of_levels = sums[:, 0, : len(wide)]
+    for part in range(1, sums.shape[1]):
+        of_levels += sums[:, part, : len(wide)]
+    by_pair = of_levels.take(np.append(0, others + 1), axis=2).transpose(1, 0, 2)  # the diagonal comes first
+    by_outputs = by_pair[:, None]
+    if n_outputs > 1:
+        # Each pair k < l adds its sums, times (eₖ − eₗ)(eₖ − eₗ)ᵀ.
+        by_outputs = np.zeros((len(wide), n_outputs, n_outputs, by_pair.shape[2]))
+        by_outputs[:, pairs[:, 0], pairs[:, 1]] = by_outputs[:, pairs[:, 1], pairs[:, 0]] = -by_pair
+        np.einsum("fkkj->fkj", by_outputs)[:] = -by_outputs.sum(axis=2)
+    cross = by_outputs[..., 1:].reshape(len(wide), n_outputs, -1)
+    return Arrowhead(wide, by_outputs[..., 0].copy(), cross, rest)
 
 
 def plain_gram_matrix(design: DesignMatrix, weights: np.ndarray) -> np.ndarray:
@@ -75,4 +119,4 @@ def plain_gram_matrix(design: DesignMatrix, weights: np.ndarray) -> np.ndarray:
     no_weights.flags.writeable = False
     return gram_matrix(
         design, weights[None].copy(), no_weights, every_row, design.n_rows * design.costs(1)[1]
-    )
+    ).toarray()

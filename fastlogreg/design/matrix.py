@@ -55,7 +55,7 @@ def spread_rows(n_rows: int, count: int) -> np.ndarray:
 
 
 def resolution_of(values: Any) -> float:
-    return FLOAT32_RESOLUTION if getattr(values, "dtype", None) == np.float32 else FLOAT64_RESOLUTION
+    return FLOAT32_RESOLUTION if values.dtype.char in "ef" else FLOAT64_RESOLUTION
 
 
 def describe_value(value: float) -> str:
@@ -74,6 +74,8 @@ class DesignMatrix(ABC):
     """The matrix `X - centre` in memory, with a last column of ones if it has an intercept."""
 
     is_compiled: bool  # whether kernels do the work, and not NumPy
+    is_sparse = False  # whether most columns are zero in most rows, and cost nothing there
+    wide_features = np.empty(0, np.intp)  # the levels of a factor that Hessians hold as a diagonal
     dtype: np.dtype  # of the stored values
     n_rows: int
     n_features: int

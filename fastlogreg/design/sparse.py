@@ -105,14 +105,14 @@ def indptr_from_counts(counts: np.ndarray) -> np.ndarray:
 class SparseMatrix(CompiledMatrix):
     """A sparse design matrix in CSR form. Unlike a dense one, it stores its values already centred."""
 
-    order = "F"
+    is_sparse = True
     # Set by `take` when it keeps every row: the matrix that this one came from, and the columns kept.
     column_subset_of: "tuple[SparseMatrix, np.ndarray] | None" = None
 
     def __init__(self, storage: Sparse, n_jobs: int | None, centre: np.ndarray | None = None) -> None:
         """Wrap `storage`, from which `centre` has already been subtracted."""
         self.storage = read_only_storage(storage)
-        self.dtype = np.dtype(np.float64) if storage.data is None else storage.data.dtype
+        self.dtype = np.dtype(np.uint32) if storage.data is None else storage.data.dtype
         self.n_jobs = n_jobs
         self.has_intercept = bool(storage.one)
         self.n_rows = storage.n_rows

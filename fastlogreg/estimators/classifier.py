@@ -15,7 +15,7 @@ from fastlogreg.design.sparse_coef import with_dense_coef
 from fastlogreg.estimators.export import as_sklearn
 from fastlogreg.estimators.settings import Settings, coefficient_names
 from fastlogreg.frames.matching import warn_of_names
-from fastlogreg.frames.tables import read
+from fastlogreg.frames.readers.tables import read
 from fastlogreg.inputs.alignment import misalignment
 from fastlogreg.inputs.arrays import check_matrix, check_offsets
 from fastlogreg.inputs.batch import check_batch

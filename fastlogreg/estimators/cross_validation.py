@@ -198,7 +198,7 @@ class LogisticRegressionCV(Summarising):
         folds = splits(self, X, outcomes, scored.weights, routed.splitter)
         used = UsedColumns.of(whole, settings)
         fold_scorer = FoldScorer(scorer, X, used, scored, routed.scorer)
-        search = Search(X, used, outcomes.weights, folds, fold_scorer, ratios, self.verbose)
+        search = Search(used, outcomes.weights, folds, fold_scorer, ratios, self.verbose)
         with fitting(used.problem.loss) as history:
             n_harmless = count_harmless_columns(used.problem.loss)
             fits = search.run(grid(Cs, used.problem, used.settings, ratios, n_harmless))

@@ -9,6 +9,7 @@ import numpy as np
 from fastlogreg.estimators.settings import Settings, is_whole, require, schedule_of
 from fastlogreg.estimators.used_columns import settings_for
 from fastlogreg.frames.encoder import Encoder
+from fastlogreg.frames.readers.base_table import Table
 from fastlogreg.inputs.arrays import check_length, check_matrix
 from fastlogreg.inputs.outcomes import Outcomes
 from fastlogreg.objective.memory_loss import MemoryLoss
@@ -103,9 +104,7 @@ class Fold(NamedTuple):
     in_whole: np.ndarray | slice  # and their positions there
 
 
-def training_fold(
-    X: Any, whole: Problem, settings: Settings, counts: np.ndarray, weights: np.ndarray | None
-) -> Fold:
+def training_fold(whole: Problem, settings: Settings, counts: np.ndarray, weights: np.ndarray | None) -> Fold:
     """`counts` are a `Split`'s. `weights` are the user's, without class weights."""
     loss = cast(MemoryLoss, whole.loss)
     loss = loss.reweighted(counts * loss.target.weights if len(loss.target.weights) else counts)
@@ -114,8 +113,9 @@ def training_fold(
         return Fold(replace(whole, loss=loss), settings, slice(None), slice(None))
 
     weights = counts if weights is None else counts * weights
-    encoder = fold_encoder(X, learned, settings.reading, weights)
-    matrix = encoder.learn_transform(X, weights, settings.reading.drop_reference)
+    assert whole.table
+    encoder = fold_encoder(whole.table, learned, settings.reading, weights)
+    matrix = encoder.learn_table(whole.table, weights, settings.reading.drop_reference)
     loss = MemoryLoss.of(
         check_matrix(matrix),
         loss.target,
@@ -135,13 +135,13 @@ def training_fold(
     return Fold(problem, settings_for(like, settings, whole), own, found[own])
 
 
-def fold_encoder(X: Any, learned: Encoder, reading: Reading, weights: np.ndarray) -> Encoder:
+def fold_encoder(table: Table, learned: Encoder, reading: Reading, weights: np.ndarray) -> Encoder:
     """One that reads the same columns as categories as `learned` does, with the same reference levels."""
     columns = {column["name"]: column for column in learned.to_state()["columns"] if "levels" in column}
     # The whole table has already drawn any warnings, and unseen levels are to be expected in a fold.
     encoder = reading.new_encoder().set_params(categorical=list(columns), unknown="ignore")
     references = {name: c["reference"][0] for name, c in columns.items() if len(c["reference"]) == 1}
     if references:  # coefficients against another reference could not be compared or averaged
-        seen: Any = encoder.column_statistics(X, weights).columns
+        seen: Any = encoder.column_statistics(table, weights).columns
         encoder.reference = {name: level for name, level in references.items() if level in seen[name].rows}
     return encoder

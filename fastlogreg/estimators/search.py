@@ -1,7 +1,7 @@
 """Cross-validation's search: the path of each fold, its scores, and the growth of the grid."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -56,7 +56,6 @@ class Fits:
 class Search:
     """Fits and scores the same folds at any values of C."""
 
-    X: Any
     used: UsedColumns
     weights: np.ndarray | None  # the user's, without class weights
     splits: list[Split]
@@ -80,7 +79,7 @@ class Search:
         )
         guide = None
         for number, split in enumerate(self.splits):
-            fold = training_fold(self.X, problem, self.used.settings, split.counts, self.weights)
+            fold = training_fold(problem, self.used.settings, split.counts, self.weights)
             fits.has_class[number] = fold.problem.loss.class_totals > 0
             for ratio_index, l1_ratio in enumerate(self.l1_ratios):
                 start = None if starts is None else start_in(fold, starts[number, ratio_index])

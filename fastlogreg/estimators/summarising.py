@@ -5,15 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from fastlogreg.design.table_matrix import wide_count
 from fastlogreg.estimators.classifier import LinearClassifier
 from fastlogreg.estimators.fitting import centred, fitting
 from fastlogreg.estimators.settings import Settings, coefficient_names, require, require_one_of
+from fastlogreg.frames.encoder import Encoder
 from fastlogreg.inference.analysis import summarise
 from fastlogreg.inference.observations import Observations
 from fastlogreg.inference.summary import Summary
 from fastlogreg.inputs.classes import require_two_classes
 from fastlogreg.messages import warn
-from fastlogreg.objective.interface import HESSIAN_LIMIT
+from fastlogreg.objective.interface import CROSS_LIMIT, HESSIAN_LIMIT, fits_arrowhead
 from fastlogreg.problem import Problem, Reading
 
 COVARIANCES = ("auto", "hessian", "robust", "cluster")
@@ -58,7 +60,7 @@ class Summarising(LinearClassifier):
         coef, intercept = self._coefficients()
         settings = self._settings()
         classes = np.asarray(self.classes_)
-        check_model(coef, settings)
+        check_model(coef, settings, getattr(self, "encoder_", None))
         if offset is None and getattr(self, "needs_offset_", False):
             raise ValueError("This model was fitted with an offset, so summary needs it too: pass offset=.")
         check_weight_type(weight_type, sample_weight)
@@ -94,15 +96,24 @@ class Summarising(LinearClassifier):
         return replace(settings.reading, learned=encoder)
 
 
-def check_model(coef: np.ndarray, settings: Settings) -> None:
+def check_model(coef: np.ndarray, settings: Settings, encoder: Encoder | None) -> None:
     """Refuse a model that is plainly penalised or too large, before any data is read."""
     if np.inf > settings.C and settings.penalty_factor is None:
         raise ValueError(PENALISED)
-    if coef.size + len(coef) > HESSIAN_LIMIT:
+    n_in_widest = len(coef) * wide_count(map(len, encoder.level_ranges().values())) if encoder else 0
+    n_others = coef.size + len(coef) - n_in_widest
+    if fits_arrowhead(n_in_widest, n_others):
+        return
+    if not n_in_widest:
         raise ValueError(
-            f"summary takes at most {HESSIAN_LIMIT:,} coefficients, but the model has "
-            f"{coef.size + len(coef):,}. Drop columns, or pool levels with Encoder(min_frequency=...)."
+            f"summary takes at most {HESSIAN_LIMIT:,} coefficients, but the model has {n_others:,}. "
+            "Drop columns. If they are the levels of one factor, pass that as a column of a data frame."
         )
+    raise ValueError(
+        f"Beside the {n_in_widest:,} coefficients of the widest factor, summary takes at most "
+        f"{min(HESSIAN_LIMIT, CROSS_LIMIT // n_in_widest):,} others, but the model has {n_others:,}. "
+        "Drop columns, or pool levels with Encoder(min_frequency=...)."
+    )
 
 
 def check_weight_type(weight_type: Any, sample_weight: Any) -> None:

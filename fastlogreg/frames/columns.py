@@ -11,12 +11,18 @@ from typing import Any
 import numpy as np
 
 from fastlogreg.design.matrix import LARGEST_VALUE, describe_value
-from fastlogreg.frames.base_table import ArrayTable, Factors, Kind, Table
+from fastlogreg.frames.number_columns import ChunkedColumns, NumberColumns, column_of, float_sums
+from fastlogreg.frames.readers.base_table import ArrayTable, Factors, Kind, Table
 from fastlogreg.messages import RowError, listing
 
 Name = str | int  # a column's name or integer label, or its position in a table that has neither
 Level = str | int | float | Decimal | bool | None
 
+# A block of this many cells is copied sooner than a table could be set up: 8 MB.
+_MOST_COPIED_CELLS = 2**20
+# So is a column of fewer rows than this. A table that is not tall takes methods that need a copy anyway.
+_FEWEST_ROWS_IN_PLACE = 4000
+_ROWS_PER_COLUMN_IN_PLACE = 3
 _PLAIN_TYPES = frozenset({str, int, bool, type(None)})
 
 
@@ -87,7 +93,7 @@ class Columns:
     """Holds a table's numeric columns as one block, and its categorical columns as codes and levels."""
 
     numeric: list[Name]  # the names of the columns of `numbers`
-    numbers: np.ndarray  # rows × numeric columns, with NaN for missing values
+    numbers: Any  # `NumberColumns`, with NaN for missing values; one block unless they were read for a fit
     with_missing: list[int]  # the columns of `numbers` that have missing values
     factors: dict[Name, Factors]  # the categorical columns
     text: set[Name]  # the categorical columns that are stored as plain strings or objects
@@ -105,13 +111,16 @@ def read_training_columns(table: Table, names: list[Name], categorical: set[Name
 
 
 def read_columns(
-    table: Table, positions: dict[Name, int], categorical: set[Name], rounds_decimals: bool = False
+    table: Table,
+    positions: dict[Name, int],
+    categorical: set[Name],
+    rounds_decimals: bool = False,
 ) -> Columns:
     """Read the columns at these positions. Text, categories and those in `categorical` become factors."""
     numeric = []
-    factors = {}
+    coded = []
     text = set()
-    for (name, position), kind in zip(positions.items(), table.kinds(list(positions.values())), strict=True):
+    for name, kind in zip(positions, table.kinds(list(positions.values())), strict=True):
         if kind in (Kind.DATE, Kind.OTHER):
             raise ValueError(
                 f"Column {name!r} holds {kind.value}. Drop it, or turn it into numbers or categories."
@@ -119,14 +128,27 @@ def read_columns(
         if kind is Kind.NUMBER and name not in categorical:
             numeric.append(name)
             continue
-        codes, values = table.factorize(position)
+        coded.append(name)
+        if kind is Kind.TEXT:
+            text.add(name)
+    factors = {}
+    found = table.factors([positions[name] for name in coded])
+    for name, (codes, values) in zip(coded, found, strict=True):
         if rounds_decimals:
             values = [float(value) if isinstance(value, Decimal) else value for value in values]
         factors[name] = codes, as_levels(values)
-        if kind is Kind.TEXT:
-            text.add(name)
-    numbers = table.numbers([positions[name] for name in numeric]) if numeric else np.empty((table.n_rows, 0))
+    numbers = _read_numbers(table, [positions[name] for name in numeric])
     return Columns(numeric, numbers, _find_missing(numbers, numeric), factors, text)
+
+
+def _read_numbers(table: Table, positions: list[int]) -> NumberColumns:
+    if not positions:
+        return np.empty((table.n_rows, 0))
+    is_tall = table.n_rows >= max(_FEWEST_ROWS_IN_PLACE, _ROWS_PER_COLUMN_IN_PLACE * len(positions))
+    is_large = is_tall and table.n_rows * len(positions) > _MOST_COPIED_CELLS
+    if table.is_for_fit and is_large and not table.is_one_block(positions):
+        return ChunkedColumns(table.n_rows, [table.chunks(position) for position in positions])
+    return table.numbers(positions)
 
 
 def with_training_types(columns: Columns, numeric: list[Name]) -> Columns:
@@ -134,7 +156,7 @@ def with_training_types(columns: Columns, numeric: list[Name]) -> Columns:
     if columns.numeric == numeric:
         return columns
     factors = dict(columns.factors)
-    stored = iter(columns.numbers.T)
+    stored = (column_of(columns.numbers, j) for j in range(len(columns.numeric)))
     numbers = np.empty((len(columns.numbers), len(numeric)), order="F")
     for j, name in enumerate(numeric):
         if name not in factors:
@@ -152,16 +174,17 @@ def with_training_types(columns: Columns, numeric: list[Name]) -> Columns:
     return Columns(numeric, numbers, _find_missing(numbers, numeric), factors, columns.text)
 
 
-def _find_missing(numbers: np.ndarray, names: list[Name]) -> list[int]:
+def _find_missing(numbers: NumberColumns, names: list[Name]) -> list[int]:
     """Return the positions of the columns that hold NaN, and raise ValueError for a value that is too large.
 
     Only the columns whose sum is NaN or too large need to be searched.
     """
     with_missing = []
-    for j in np.flatnonzero(~(np.abs(np.einsum("ij->j", numbers)) <= np.float64(LARGEST_VALUE))).tolist():
-        if len(rows := np.flatnonzero(np.abs(numbers[:, j]) > np.float64(LARGEST_VALUE))):
-            cause = describe_value(numbers[rows[0], j]).rstrip(",")
+    for j in np.flatnonzero(~(np.abs(float_sums(numbers)) <= np.float64(LARGEST_VALUE))).tolist():
+        column = column_of(numbers, j)
+        if len(rows := np.flatnonzero(np.abs(column) > np.float64(LARGEST_VALUE))):
+            cause = describe_value(column[rows[0]]).rstrip(",")
             raise RowError(f"Column {names[j]!r} contains {cause}, first at row ", rows[0])
-        if np.isnan(numbers[:, j]).any():
+        if np.isnan(column).any():
             with_missing.append(j)
     return with_missing

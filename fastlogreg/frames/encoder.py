@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
-from numbers import Real
 from operator import is_
 from typing import Any, Self
 
@@ -15,7 +14,7 @@ import numpy as np
 from fastlogreg.compat import NotFittedError, TransformerMixin
 from fastlogreg.deferred import is_sparse_matrix, sp
 from fastlogreg.design.dense import DenseMatrix
-from fastlogreg.frames.base_table import Kind, Table
+from fastlogreg.design.encoded_table import EncodedTable
 from fastlogreg.frames.columns import (
     Columns,
     Name,
@@ -29,10 +28,12 @@ from fastlogreg.frames.features import (
 )
 from fastlogreg.frames.layout import CodedColumns, Layout, Unseen
 from fastlogreg.frames.learning import LayoutOptions, extended_features, learn_layout
-from fastlogreg.frames.matching import columns_named, positions_by_key, training_positions
-from fastlogreg.frames.output_names import OutputKey, output_names
+from fastlogreg.frames.matching import positions_by_key, training_positions
+from fastlogreg.frames.output_names import OutputKey
+from fastlogreg.frames.parameters import EncoderParameters
+from fastlogreg.frames.readers.base_table import CHUNK_CELLS, Kind, Table
+from fastlogreg.frames.readers.tables import read
 from fastlogreg.frames.statistics import ColumnStatistics, LevelCounts, compute_statistics
-from fastlogreg.frames.tables import CHUNK_CELLS, read
 from fastlogreg.inputs.alignment import misalignment
 from fastlogreg.messages import listing, warn
 from fastlogreg.pickling import VersionedEstimator, public
@@ -41,11 +42,10 @@ from fastlogreg.pickling import VersionedEstimator, public
 _FEW_ROWS = 32
 _FEW_NUMBERS = 512
 _ONE = np.eye(1)
-_CHOICES = {"missing": ("error", "indicator"), "unknown": ("warn", "error", "ignore")}
 
 
 @public
-class Encoder(TransformerMixin, VersionedEstimator):
+class Encoder(EncoderParameters, TransformerMixin, VersionedEstimator):
     """Turn a pandas, Polars or Arrow table into a numeric matrix.
 
     Numbers pass through. Strings and categoricals become one 0/1 column per level, in place, and in their
@@ -120,13 +120,18 @@ class Encoder(TransformerMixin, VersionedEstimator):
                 raise ValueError(f"input_features should have length equal to {len(layout.names)}.")
             if input_features != layout.names and hasattr(self, "feature_names_in_"):
                 raise ValueError("input_features is not equal to feature_names_in_.")
-        return np.array(self._names(input_features or layout.names)[: layout.width], dtype=object)
+        names = layout.output_names if input_features is None else layout.names_from(input_features)
+        return np.array(names[: layout.width], dtype=object)
 
     def reference_names(self) -> dict[str, np.ndarray]:
         """Return the name of each reference level, with the output positions of its column's other levels."""
         layout = self._fitted_layout()
         positions = [np.arange(start, start + f.width) for f, start in layout.categorical if f.reference]
-        return dict(zip(self._names(layout.names)[layout.width :], positions, strict=True))
+        return dict(zip(layout.output_names[layout.width :], positions, strict=True))
+
+    def level_ranges(self) -> dict[Name, range]:
+        """Return the output positions of each categorical column's levels."""
+        return {f.name: range(start, start + f.width) for f, start in self._fitted_layout().categorical}
 
     def level_pairs(self) -> list[int]:
         """Return the output position of the first level of each column that has just two, and keeps both."""
@@ -134,7 +139,7 @@ class Encoder(TransformerMixin, VersionedEstimator):
 
     def output_keys(self) -> list[OutputKey]:
         """Return what each output column stands for. Unlike its name, this never depends on the others."""
-        return [key for feature in self._fitted_layout().features for key in feature.output_keys()]
+        return self._fitted_layout().output_keys()
 
     def positions_by_key(self, keys: Iterable[Any]) -> dict[Any, int]:
         """Return the position of the input column that each valid key of a parameter stands for."""
@@ -149,6 +154,12 @@ class Encoder(TransformerMixin, VersionedEstimator):
         matrix = layout.matrix(layout.code(columns))
         self._set_layout(layout, statistics.labels)
         return matrix
+
+    def learn_table(self, table: Table, weights: Any, drop_reference: bool) -> np.ndarray | EncodedTable:
+        """Do the same for a fit, which reads the columns where they lie."""
+        columns, statistics = self._read_with_statistics(table, weights)
+        self._set_layout(self._make_layout(statistics, drop_reference, columns), statistics.labels)
+        return self.table_of(columns)
 
     def begin_stream(self, frame: Any, weights: Any, drop_reference: bool) -> Self:
         """Fit to the first batch of a stream."""
@@ -172,7 +183,7 @@ class Encoder(TransformerMixin, VersionedEstimator):
         encoder = self
         if not all(map(is_, features, layout.features)):
             encoder = copy(self)._set_layout(Layout(features, layout.rounds_decimals), self._labels)
-        return encoder, encoder.encode_columns(columns)
+        return encoder, encoder._layout.matrix(encoder._layout.code(columns))
 
     def positions_of(self, earlier: Encoder) -> np.ndarray:
         """Return where the output columns of an encoder that this one extends now are."""
@@ -190,6 +201,10 @@ class Encoder(TransformerMixin, VersionedEstimator):
     def encode(self, frame: Any) -> np.ndarray | sp.csr_array:
         """Transform a table into a matrix, which scikit-learn's `set_output` does not wrap."""
         return self._fitted_layout().matrix(self._code(*self._match_columns(frame)))
+
+    def encode_table(self, table: Table) -> np.ndarray | EncodedTable:
+        """Do the same for a fit, which reads the columns where they lie."""
+        return self._fitted_layout().for_fit(self._code(*self._match_columns(table)))
 
     def transform_for_scoring(
         self, frame: Any, coef: np.ndarray, n_jobs: int | None = 1
@@ -215,7 +230,7 @@ class Encoder(TransformerMixin, VersionedEstimator):
                 return stacked, np.eye(len(coef))
         coded = self._code(table, positions)
         if layout.is_plain:
-            return coded.numbers, coef
+            return layout.filled_numbers(coded.columns), coef
         return layout.margins(coded, coef), np.eye(len(coef))
 
     @property
@@ -276,39 +291,6 @@ class Encoder(TransformerMixin, VersionedEstimator):
         self._report_unseen(unseen)
         return np.array(margins), _ONE if len(coef) == 1 else np.eye(len(coef))
 
-    def _check_parameters(self) -> None:
-        for name, choices in _CHOICES.items():
-            if getattr(self, name) not in choices:
-                raise ValueError(f"{name} must be one of {listing(choices)}, got {getattr(self, name)!r}.")
-        if not (isinstance(self.min_frequency, Real) and 0 < self.min_frequency < np.inf):
-            raise ValueError(f"min_frequency must be a positive number, got {self.min_frequency!r}.")
-        if not isinstance(self.reference, Mapping | None):
-            raise ValueError(f"reference must be a dict from column to level, got {self.reference!r}.")
-        listed = self.categorical
-        valid = listed == "auto" if isinstance(listed, str) else np.iterable(listed)
-        if not valid:
-            raise ValueError(f'categorical must be "auto" or a list of columns, got {listed!r}.')
-
-    def _listed_keys(self) -> list[Any]:
-        """Return the entries of the `categorical` parameter."""
-        return [] if isinstance(self.categorical, str) else [as_level(key) for key in self.categorical]
-
-    def _listed_columns(self, names: list[Name]) -> set[Name]:
-        """Return the columns that the `categorical` parameter names."""
-        return set(columns_named("categorical", self._listed_keys(), names))
-
-    def _references(self, names: list[Name]) -> dict[Name, Any]:
-        """Return the `reference` parameter by the names of its columns."""
-        given = self.reference or {}
-        return dict(zip(columns_named("reference", list(given), names), given.values(), strict=True))
-
-    def _names(self, input_names: Sequence[Any]) -> list[str]:
-        """Return the names of the output columns, followed by those of the reference levels."""
-        layout = self._layout
-        prefixes = [name if isinstance(name, str) else f"x{j}" for j, name in enumerate(input_names)]
-        references = [feature.reference_key() for feature, _ in layout.categorical if feature.reference]
-        return output_names(self.output_keys() + references, dict(zip(layout.names, prefixes, strict=True)))
-
     def _for_output(self, matrix: Any) -> np.ndarray | sp.csr_array:
         """Return the matrix, made dense if scikit-learn's `set_output` is to turn it into a data frame."""
         if not (is_sparse_matrix(matrix) and (sklearn := sys.modules.get("sklearn"))):
@@ -318,10 +300,11 @@ class Encoder(TransformerMixin, VersionedEstimator):
         return matrix if container == "default" else matrix.toarray()
 
     def _read_with_statistics(self, frame: Any, weights: Any) -> tuple[Columns, ColumnStatistics]:
-        columns, names = self.read_for_fit(frame)
-        if warning := misalignment(("X", "sample_weight"), (frame, weights)):
+        table = read(frame)
+        columns, names = self.read_for_fit(table)
+        if warning := misalignment(("X", "sample_weight"), (table.native, weights)):
             warn(warning)
-        return columns, compute_statistics(columns, names, weights, with_sums=self.missing == "indicator")
+        return columns, compute_statistics(columns, names, weights, self.missing == "indicator", table.n_jobs)
 
     def read_for_fit(self, frame: Any) -> tuple[Columns, list[Name]]:
         """Return a table's columns and their names. Dtypes and `categorical` decide which are factors."""
@@ -334,9 +317,9 @@ class Encoder(TransformerMixin, VersionedEstimator):
         """Return a table's training columns and their names, in the training order."""
         return self._columns(*self._match_columns(frame)), self._layout.names
 
-    def encode_columns(self, columns: Columns) -> np.ndarray | sp.csr_array:
-        """Encode columns that have been read, without reporting unseen levels."""
-        return self._layout.matrix(self._layout.code(columns))
+    def table_of(self, columns: Columns) -> np.ndarray | EncodedTable:
+        """Encode for a fit the columns that have been read, without reporting unseen levels."""
+        return self._layout.for_fit(self._layout.code(columns))
 
     def _make_layout(
         self,
@@ -360,9 +343,6 @@ class Encoder(TransformerMixin, VersionedEstimator):
         return learn_layout(
             statistics, options, refuses_missing=columns is None, is_first_batch=is_first_batch
         )
-
-    def _min_rows(self, n_rows: int) -> float:
-        return self.min_frequency * n_rows if self.min_frequency < 1 else self.min_frequency
 
     def _set_layout(self, layout: Layout, labels: Sequence[str]) -> Self:
         """Keep the layout and the training labels, and set the fitted attributes from them."""

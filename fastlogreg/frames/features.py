@@ -6,17 +6,18 @@ The fields of these classes are keys in model files and pickles, so their names 
 import re
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import count, repeat
 
 import numpy as np
 
 from fastlogreg.caching import cached_property
+from fastlogreg.design.encoded_table import REFERENCE
 from fastlogreg.frames.columns import Level, Name, as_level
 from fastlogreg.frames.output_names import OutputKey, Role
 from fastlogreg.frames.statistics import LevelCounts
 from fastlogreg.messages import listing
 
-# Codes of the levels that have no output column.
-REFERENCE = -1
+# The code of a level that training did not have. Like REFERENCE, it has no output column.
 UNSEEN = -2
 
 _EDGE = r"([-+]?(?:inf|\d+\.?\d*(?:e[-+]?\d+)?))"
@@ -57,7 +58,7 @@ class Categorical:
     @cached_property
     def code_of(self) -> dict[Level, int]:
         """This maps each training level to its offset among the output columns, or to REFERENCE."""
-        own = {level: code for code, level in enumerate(self.levels)}
+        own = dict(zip(self.levels, count()))
         return own | dict.fromkeys(self.rare, len(own)) | dict.fromkeys(self.reference, REFERENCE)
 
     @cached_property
@@ -66,7 +67,7 @@ class Categorical:
         return np.array(self.shares)
 
     def output_keys(self) -> list[OutputKey]:
-        keys: list[OutputKey] = [(self.name, level) for level in self.levels]
+        keys: list[OutputKey] = list(zip(repeat(self.name), self.levels))
         return [*keys, (self.name, Role.RARE)] if self.rare else keys
 
     def reference_key(self) -> OutputKey:
@@ -97,8 +98,8 @@ def learn_categorical(
 ) -> Categorical:
     """Pool the rare levels, and set aside the reference: the one named, or else the first."""
     ordered = _order_levels(counts)
-    levels = [level for level in ordered if counts.rows[level] >= min_rows]
-    rare = [level for level in ordered if counts.rows[level] < min_rows]
+    rare = [level for level in ordered if counts.rows[level] < min_rows] if min_rows > 1 else []
+    levels = [level for level in ordered if counts.rows[level] >= min_rows] if rare else ordered
     reference: list[Level] = []
     if name in references:
         reference = [as_level(references[name])]
@@ -114,10 +115,10 @@ def learn_categorical(
     if dropped := set(reference):
         levels = [level for level in levels if level not in dropped]
         rare = [level for level in rare if level not in dropped]
-    weights = [counts.weights[level] for level in levels]
+    weights = list(map(counts.weights.__getitem__, levels))
     if rare:
         weights.append(sum(counts.weights[level] for level in rare))
-    total = sum(counts.weights[level] for level in ordered)
+    total = sum(weights) + sum(counts.weights[level] for level in reference)
     return Categorical(name, levels, rare, reference, [weight / total for weight in weights])
 
 

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import Any, Self
 
 import numpy as np
 
+from fastlogreg.caching import cached_property
 from fastlogreg.deferred import sp
+from fastlogreg.design.encoded_table import REFERENCE, EncodedTable, Factor, Numbers
 from fastlogreg.frames.columns import Columns, Level, Name, as_level, with_training_types
-from fastlogreg.frames.features import REFERENCE, UNSEEN, Categorical, Numeric
+from fastlogreg.frames.features import UNSEEN, Categorical, Numeric
+from fastlogreg.frames.number_columns import chunks_of, column_of
+from fastlogreg.frames.output_names import OutputKey, output_names
+from fastlogreg.frames.statistics import count_codes
 from fastlogreg.messages import RowError, listing
 
 # The matrix is dense up to this many columns, or while at least half of its cells are stored anyway.
 _DENSE_WIDTH = 32
 # In a matrix, an unseen level costs a stored value per level. Past this many levels it is left as zeros.
 _MAX_AVERAGED_LEVELS = 128
-# CSR is filled a column at a time, in blocks of rows that stay in cache.
-_BLOCK_CELLS = 2**15
 _NUMBER_TYPES = frozenset({float, int, bool, *(np.dtype(code).type for code in "?bBhHiIlLqQefd")})
 _LEVEL_TYPES = _NUMBER_TYPES | {str, type(None)}
 
@@ -31,12 +34,14 @@ Unseen = dict[Name, tuple[int, list[Level]]]
 
 @dataclass(frozen=True)
 class CodedColumns:
-    """Holds a table's columns after imputation, with their levels coded as in training."""
+    """Holds a table's columns, with their levels matched to those of training."""
 
-    numbers: np.ndarray  # with missing values imputed
-    missing: dict[Name, np.ndarray]  # a mask of rows, for each numeric column that had missing values
-    codes: dict[Name, np.ndarray]  # offsets into each column's outputs, REFERENCE or UNSEEN
+    columns: Columns
+    levels: dict[Name, np.ndarray]  # for each code: an offset into its column's outputs, REFERENCE or UNSEEN
     unseen: Unseen
+
+    def row_levels(self, name: Name) -> np.ndarray:
+        return self.levels[name].take(self.columns.factors[name][0])
 
 
 class Layout:
@@ -66,107 +71,110 @@ class Layout:
         features = [Categorical(**c) if "levels" in c else Numeric(**c) for c in state["columns"]]
         return cls(features, state["rounds_decimals"])
 
+    def output_keys(self) -> list[OutputKey]:
+        return [key for feature in self.features for key in feature.output_keys()]
+
+    def names_from(self, input_names: Sequence[Any]) -> list[str]:
+        """Return the names of the output columns, followed by those of the reference levels."""
+        prefixes = [name if isinstance(name, str) else f"x{j}" for j, name in enumerate(input_names)]
+        references = [feature.reference_key() for feature, _ in self.categorical if feature.reference]
+        return output_names(self.output_keys() + references, dict(zip(self.names, prefixes, strict=True)))
+
+    @cached_property
+    def output_names(self) -> list[str]:
+        """These are the names that follow from the training columns' own."""
+        return self.names_from(self.names)
+
     def code(self, columns: Columns) -> CodedColumns:
-        """Impute the missing numbers, and look up each level's training code by its value."""
+        """Look up each level's training code by its value. Refuse missing numbers that cannot be filled."""
         columns = with_training_types(columns, [feature.name for feature, _ in self.numeric])
-        numbers = columns.numbers
-        missing = {}
         unseen: Unseen = {}
         for j in columns.with_missing:
             feature = self.numeric[j][0]
-            is_missing = np.isnan(numbers[:, j])
-            missing[feature.name] = is_missing
-            if feature.fill is None:
-                raise missing_value_error(feature.name, int(is_missing.sum()), int(is_missing.argmax()))
             if not feature.flagged:
+                is_missing = np.isnan(column_of(columns.numbers, j))
+                if feature.fill is None:
+                    raise missing_value_error(feature.name, int(is_missing.sum()), int(is_missing.argmax()))
                 unseen[feature.name] = int(is_missing.sum()), [None]
-            if numbers is columns.numbers:  # may be the caller's memory
-                numbers = np.array(numbers, dtype=np.float64, order="F")
-            numbers[is_missing, j] = feature.fill
-        codes = {}
+        lookups = {}
         for category, _ in self.categorical:
-            factors, levels = columns.factors[category.name]
-            lookup = np.array([category.code_of.get(level, UNSEEN) for level in levels], dtype=np.int32)
-            codes[category.name] = lookup.take(factors)
-            unseen_codes = factors[codes[category.name] == UNSEEN]
-            if len(unseen_codes):
-                unseen_levels = list(dict.fromkeys(levels[k] for k in np.unique(unseen_codes).tolist()))
-                unseen[category.name] = len(unseen_codes), unseen_levels
-        return CodedColumns(numbers, missing, codes, unseen)
+            codes, levels = columns.factors[category.name]
+            if codes.max(initial=0) >= len(levels):  # kernels check no bounds
+                raise ValueError(f"Column {category.name!r} is broken: a code lies beyond its categories.")
+            lookup = np.fromiter(map(category.code_of.get, levels, repeat(UNSEEN)), np.int32, len(levels))
+            lookups[category.name] = lookup
+            is_unseen = lookup == UNSEEN
+            # Code 0 is for missing values, and is nearly always the only one that training did not have.
+            if is_unseen[1:].any() or (is_unseen[0] and not codes.all()):
+                rows = count_codes(codes, len(levels), None) * is_unseen
+                unseen_levels = list(dict.fromkeys(levels[k] for k in np.flatnonzero(rows).tolist()))
+                if unseen_levels:
+                    unseen[category.name] = int(rows.sum()), unseen_levels
+        return CodedColumns(columns, lookups, unseen)
+
+    def table(self, coded: CodedColumns) -> EncodedTable:
+        """Describe the encoded rows without copying them. An unseen level is all zeros."""
+        columns = coded.columns
+        numbers = []
+        for j, (feature, start) in enumerate(self.numeric):
+            chunks = chunks_of(columns.numbers, j)
+            numbers.append(Numbers(start, chunks, math.nan if feature.fill is None else feature.fill))
+            if feature.flagged:
+                numbers.append(Numbers(start + 1, chunks, is_flag=True))
+        factors = [
+            Factor(start, feature.width, columns.factors[feature.name][0], coded.levels[feature.name])
+            for feature, start in self.categorical
+            if feature.width
+        ]
+        return EncodedTable((len(columns.numbers), self.width), numbers, factors)
+
+    def for_fit(self, coded: CodedColumns) -> np.ndarray | EncodedTable:
+        """Return the `table`, or the block of numbers if that is all there is."""
+        if self.is_plain and isinstance(coded.columns.numbers, np.ndarray):
+            return self.filled_numbers(coded.columns)
+        return self.table(coded)
+
+    def filled_numbers(self, columns: Columns) -> np.ndarray:
+        """Return the block of numbers, or a copy with the missing values imputed."""
+        if not columns.with_missing:
+            return columns.numbers
+        numbers = np.array(columns.numbers, dtype=np.float64, order="F")
+        for j in columns.with_missing:
+            numbers[np.isnan(numbers[:, j]), j] = self.numeric[j][0].fill
+        return numbers
 
     def matrix(self, coded: CodedColumns) -> np.ndarray | sp.csr_array:
         """Return the encoded rows. Whether they are dense or sparse depends on the layout alone."""
         if self.is_plain:
-            return coded.numbers
-        matrix = self._dense(coded) if self.is_dense else self._sparse(coded)
+            return self.filled_numbers(coded.columns)
+        table = self.table(coded)
+        matrix = table.toarray() if self.is_dense else table.tocsr()
         with_unseen = [(f, start) for f, start in self.categorical if f.name in coded.unseen]
         averaged = [(f, start) for f, start in with_unseen if f.width <= _MAX_AVERAGED_LEVELS]
         if not averaged:
             return matrix
-        is_unseen = sp.csr_array(np.column_stack([coded.codes[f.name] == UNSEEN for f, _ in averaged]))
+        is_unseen = sp.csr_array(np.column_stack([coded.row_levels(f.name) == UNSEEN for f, _ in averaged]))
         averages = sp.lil_array((len(averaged), self.width))
         for i, (feature, start) in enumerate(averaged):
             averages[[i], start : start + feature.width] = feature.average
         return matrix + (is_unseen @ averages.tocsr()).sorted_indices()
 
-    def _cells(self, coded: CodedColumns) -> Iterator[tuple[int, np.ndarray | None, np.ndarray]]:
-        """Yield, for each cell that a row may store, its first output column, offsets from it and values."""
-        numbers = iter(coded.numbers.T)
-        for feature, start in zip(self.features, self.starts, strict=True):
-            if isinstance(feature, Numeric):
-                yield start, None, next(numbers)
-                if feature.flagged:
-                    yield start + 1, None, coded.missing.get(feature.name, np.zeros(len(coded.numbers), bool))
-            elif feature.width:
-                codes = coded.codes[feature.name]
-                yield start, np.maximum(codes, 0), codes >= 0
-
-    def _dense(self, coded: CodedColumns) -> np.ndarray:
-        """Return the encoded rows as an array, with zeros for unseen levels."""
-        matrix = np.zeros((len(coded.numbers), self.width), order="F")
-        rows = np.arange(len(matrix))
-        for start, offsets, values in self._cells(coded):
-            if offsets is None:
-                matrix[:, start] = values
-            else:
-                matrix[rows, start + offsets] = values
-        return matrix
-
-    def _sparse(self, coded: CodedColumns) -> sp.csr_array:
-        """Return the encoded rows as CSR, with zeros for unseen levels."""
-        n_rows = len(coded.numbers)
-        per_row = self.cells_per_row
-        index_type = np.int32 if n_rows * per_row < 2**31 else np.int64
-        indices = np.empty((n_rows, per_row), index_type)
-        data = np.empty((n_rows, per_row))
-        cells = list(self._cells(coded))
-        starts = np.array([start for start, _, _ in cells], index_type)
-        step = max(_BLOCK_CELLS // per_row, 1024)
-        for first in range(0, n_rows, step):
-            block = slice(first, first + step)
-            indices[block] = starts
-            for k, (_, offsets, values) in enumerate(cells):
-                data[block, k] = values[block]
-                if offsets is not None:
-                    indices[block, k] += offsets[block]
-        indptr = np.arange(0, data.size + 1, per_row, dtype=index_type)
-        matrix = sp.csr_array((data.ravel(), indices.ravel(), indptr), shape=(n_rows, self.width))
-        matrix.eliminate_zeros()
-        matrix.has_canonical_format = True
-        return matrix
-
     def margins(self, coded: CodedColumns, coef: np.ndarray) -> np.ndarray:
         """Return the margins as rows × outputs, looking up each level's effect without building a matrix."""
-        margins = np.einsum("ij,kj->ik", coded.numbers, coef[:, self.number_outputs], order="C")
-        for number, start in self.numeric:
-            if number.flagged and number.name in coded.missing:
-                margins[coded.missing[number.name]] += coef[:, start + 1]
+        columns = coded.columns
+        margins = np.einsum(
+            "ij,kj->ik", self.filled_numbers(columns), coef[:, self.number_outputs], order="C"
+        )
+        for j in columns.with_missing:
+            number, start = self.numeric[j]
+            if number.flagged:
+                margins[np.isnan(columns.numbers[:, j])] += coef[:, start + 1]
         for category, start in self.categorical:
             level_coef = coef[:, start : start + category.width]
             effects = np.zeros((category.width + 2, len(coef)))  # negative codes count from the end
             effects[: category.width] = level_coef.T
             effects[UNSEEN] = np.einsum("kj,j->k", level_coef, category.average)
-            margins += effects.take(coded.codes[category.name], axis=0)
+            margins += effects[coded.levels[category.name]].take(columns.factors[category.name][0], axis=0)
         return margins
 
     def row_margins(self, row: Sequence[Any], coef: np.ndarray, unseen: Unseen) -> np.ndarray | None:

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from fastlogreg.frames.base_table import Table
 from fastlogreg.frames.columns import Columns, Name, as_levels
 from fastlogreg.frames.features import Categorical, Numeric, learn_categorical, with_new_levels
 from fastlogreg.frames.layout import Layout, missing_value_error
 from fastlogreg.frames.level_checks import warn_of_suspect_levels
+from fastlogreg.frames.readers.base_table import Table
 from fastlogreg.frames.statistics import ColumnStatistics, LevelCounts, count_levels
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any
 
-from fastlogreg.frames.base_table import Table
 from fastlogreg.frames.columns import Name, check_distinct, labels_of
+from fastlogreg.frames.readers.base_table import Table
 from fastlogreg.messages import listing, warn
 
 _NUMPY_SCALAR = re.compile(r"np\.\w+\((.*)\)")

@@ -28,11 +28,12 @@ def output_names(keys: Sequence[OutputKey], prefixes: Mapping[Name, str]) -> lis
     numbered, as in `a=1#2`. Only a numeric column itself has the name of an input column.
     """
     names = [_name(prefixes[column], level) for column, level in keys]
-    numeric = {column for column, level in keys if level is Role.VALUE}
-    counts = Counter(names)
-    counts.update(prefix for column, prefix in prefixes.items() if column not in numeric)
-    if len(counts) == counts.total():
+    value = Role.VALUE  # which is slow to look up
+    numeric = {column for column, level in keys if level is value}
+    in_use = names + [prefix for column, prefix in prefixes.items() if column not in numeric]
+    if len(set(in_use)) == len(in_use):
         return names
+    counts = Counter(in_use)
     taken = set(prefixes.values())
     for j, (column, level) in enumerate(keys):
         if level is Role.VALUE:

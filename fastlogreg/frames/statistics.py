@@ -6,10 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from fastlogreg.frames.base_table import Factors
+from fastlogreg.frames.column_threads import map_columns
 from fastlogreg.frames.columns import Columns, Level, Name
+from fastlogreg.frames.number_columns import column_of, weighted_sums
+from fastlogreg.frames.readers.base_table import Factors
 from fastlogreg.inputs.arrays import check_weights
 from fastlogreg.messages import listing
+
+# That many codes stay in cache while they are counted.
+_COUNTED_ROWS = 2**16
 
 
 @dataclass(frozen=True)
@@ -102,7 +107,7 @@ def _add_counts(a: dict[Level, Any], b: dict[Level, Any]) -> dict[Level, Any]:
 
 
 def compute_statistics(
-    columns: Columns, names: list[Name], weights: Any, with_sums: bool
+    columns: Columns, names: list[Name], weights: Any, with_sums: bool, n_jobs: int | None = 1
 ) -> ColumnStatistics:
     """Return the columns' statistics, in the order of `names`. Means need `with_sums`."""
     n_rows = len(columns.numbers)
@@ -111,8 +116,16 @@ def compute_statistics(
         n_rows = int(np.count_nonzero(weights))
     by_name: dict[Name, NumericSums | LevelCounts] = {}
     by_name.update(zip(columns.numeric, _numeric_sums(columns, weights, with_sums), strict=True))
-    for name, factors in columns.factors.items():
-        by_name[name] = count_levels(factors, weights, name in columns.text, columns.orders.get(name, ()))
+
+    def counts_of(name: Name) -> LevelCounts:
+        return count_levels(
+            columns.factors[name], weights, name in columns.text, columns.orders.get(name, ())
+        )
+
+    coded = list(columns.factors)
+    by_name.update(
+        zip(coded, map_columns(counts_of, coded, len(columns.numbers) * len(coded), n_jobs), strict=True)
+    )
     return ColumnStatistics({name: by_name[name] for name in names}, n_rows, columns.labels)
 
 
@@ -121,15 +134,32 @@ def count_levels(
 ) -> LevelCounts:
     """Return the rows and the weight of each level that has any."""
     codes, levels = factors
-    counted = codes if weights is None or weights.all() else codes[weights > 0]
-    rows = np.bincount(counted, minlength=len(levels))
-    sums = rows if weights is None else np.bincount(codes, weights, minlength=len(levels))
+    rows = count_codes(codes, len(levels), None if weights is None or weights.all() else weights > 0)
+    sums = rows.astype(np.float64) if weights is None else count_codes(codes, len(levels), weights)
+    rows = rows.astype(np.intp, copy=False)
+    used = np.flatnonzero(rows)
+    used_levels = [levels[code] for code in used.tolist()]
+    row_counts = dict(zip(used_levels, rows[used].tolist(), strict=True))
+    if len(row_counts) == len(used_levels):  # as is usual; this is twice as quick as adding them up
+        return LevelCounts(
+            dict(zip(used_levels, sums[used].tolist(), strict=True)), row_counts, is_text, order
+        )
     counts = LevelCounts({}, {}, is_text, order)
     for level, count, weight in zip(levels, rows.tolist(), sums.tolist(), strict=True):
         if count:
             counts.rows[level] = counts.rows.get(level, 0) + count
             counts.weights[level] = counts.weights.get(level, 0.0) + weight
     return counts
+
+
+def count_codes(codes: np.ndarray, n_levels: int, weights: np.ndarray | None) -> np.ndarray:
+    """Return `np.bincount`, in runs of rows, since it first copies the codes to 64 bits."""
+    step = max(_COUNTED_ROWS, 4 * n_levels)
+    total: Any = np.zeros(n_levels, np.intp)
+    for start in range(0, len(codes), step):
+        run = slice(start, start + step)
+        total = total + np.bincount(codes[run], None if weights is None else weights[run], n_levels)
+    return total
 
 
 def _numeric_sums(columns: Columns, weights: np.ndarray | None, with_sums: bool) -> list[NumericSums]:
@@ -140,14 +170,15 @@ def _numeric_sums(columns: Columns, weights: np.ndarray | None, with_sums: bool)
         return [NumericSums(0.0, weight, 0, 0.0)] * block.shape[1]
     if weights is None:
         weights = np.broadcast_to(1.0, len(block))
-    totals = np.einsum("ij,i->j", block, weights) if with_sums else np.zeros(block.shape[1])
+    totals = weighted_sums(block, weights) if with_sums else np.zeros(block.shape[1])
     sums = [NumericSums(total, weight, 0, 0.0) for total in totals.tolist()]
     for j in columns.with_missing:
-        is_missing = np.isnan(block[:, j])
+        column = column_of(block, j)
+        is_missing = np.isnan(column)
         present_weights = weights[~is_missing]
         missing_weights = weights[is_missing]
         sums[j] = NumericSums(
-            weighted_sum=float(np.einsum("i,i", block[:, j][~is_missing], present_weights)),
+            weighted_sum=float(np.einsum("i,i", column[~is_missing], present_weights)),
             weight=float(present_weights.sum()),
             n_missing=int(np.count_nonzero(missing_weights)),
             missing_weight=float(missing_weights.sum()),

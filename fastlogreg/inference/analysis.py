@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from fastlogreg.design.table_matrix import WIDE_LEVELS
 from fastlogreg.inference.covariance import estimate_covariance
-from fastlogreg.inference.information import Terms, information
+from fastlogreg.inference.information import information
 from fastlogreg.inference.null_model import null_model_loss
 from fastlogreg.inference.observations import Observations
 from fastlogreg.inference.summary import Summary
+from fastlogreg.inference.terms import Terms
 from fastlogreg.problem import Problem
 from fastlogreg.solvers.tolerance import Stop
 
@@ -27,8 +29,6 @@ def summarise(
     found = information(terms, coef, data.unit_weight)
     covariance = estimate_covariance(data, terms, coef, found, cov)
     is_undetermined = found.reasons != ""
-    covariance.matrix[is_undetermined] = np.nan
-    covariance.matrix[:, is_undetermined] = np.nan
 
     null_loss = null_model_loss(problem, stop)
     saturated_loss = data.saturated_loss()
@@ -41,7 +41,7 @@ def summarise(
         classes=classes[[base, *np.delete(range(len(classes)), base)]],
         coef=np.where(is_undetermined, np.nan, terms.values(coef)).reshape(shape),
         reasons=found.reasons.reshape(shape),
-        cov=covariance.matrix,
+        cov_factors=covariance.factors,
         cov_type=covariance.kind,
         log_likelihood=constant - found.loss_value,
         null_log_likelihood=constant - null_loss,
@@ -53,6 +53,7 @@ def summarise(
         n_groups=covariance.n_groups,
         is_per_trial=covariance.is_per_trial,
         references=reference_rows(problem, len(names)),
+        wide_factors=wide_factors(problem, len(names)),
     )
 
 
@@ -76,3 +77,14 @@ def reference_rows(problem: Problem, n_terms: int) -> tuple[tuple[int, str], ...
         for name, others in references.items()
     ]
     return tuple(sorted(rows))
+
+
+def wide_factors(problem: Problem, n_terms: int) -> tuple[tuple[str, int, int], ...]:
+    """Return the name of each column that has too many levels to print, and their range among the terms."""
+    factors = problem.encoder.level_ranges() if problem.encoder else {}
+    first_feature = n_terms - problem.loss.n_features
+    return tuple(
+        (str(name), first_feature + levels.start, first_feature + levels.stop)
+        for name, levels in factors.items()
+        if len(levels) >= WIDE_LEVELS
+    )

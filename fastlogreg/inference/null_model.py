@@ -13,7 +13,7 @@ from fastlogreg.objective.penalty import Penalty
 from fastlogreg.objective.target import make_target
 from fastlogreg.paths.grid import fully_shrunk
 from fastlogreg.problem import Problem
-from fastlogreg.solvers.subproblem.refined_factor import ExactHessian, refined_factor
+from fastlogreg.solvers.subproblem.schur import SchurComplement
 from fastlogreg.solvers.tolerance import Stop
 
 # Columns span the constant if they give 1 with this root mean square error. Float32 fractions are within it.
@@ -48,19 +48,17 @@ def has_implicit_intercept(loss: Loss) -> bool:
 
 def spans_constant(loss: Loss) -> bool:
     """Return whether least squares finds a v with X·v = 1 in all rows that have weight."""
-    gram = loss.hessian_from(gram_operator)
-    matrix = gram.matrix()
-    columns = np.flatnonzero(matrix.diagonal())
-    if not len(columns):
+    schur = SchurComplement.without_penalty(loss.hessian_from(gram_operator), loss.centre)
+    is_used = schur.loss_diagonal[0] > 0
+    if not is_used.any():
         return False
-    no_penalty = Penalty.on_features(loss.n_features, 0, 0)
-    factor = refined_factor(matrix, columns, no_penalty, ExactHessian(gram, loss.centre, 1.0))
-    v = np.zeros(len(matrix))
+    factor = schur.refined_factor(is_used)
+    v = np.zeros(len(is_used))
     for _ in range(LEAST_SQUARES_PASSES):
         squared_error, products = loss.total(partial(error_from_constant, v))
         if squared_error <= CONSTANT_TOLERANCE**2 * loss.n_rows:
             return True
-        v = v + factor.solve(factor.without_round_off(products))
+        v = v + schur.solve(factor, products)
     return False
 
 

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 from html import escape
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
+from fastlogreg.caching import cached_property
 from fastlogreg.deferred import special
+from fastlogreg.inference.factored import ProductSum, diagonal_of, matrix_from
 
 HEADINGS = ("coef", "std err", "z", "p", "[2.5%", "97.5%]", "odds ratio")
 EXPLANATIONS = {
@@ -15,6 +18,10 @@ EXPLANATIONS = {
 }
 # Clustered errors tend to be too small with fewer groups than this.
 FEW_GROUPS = 30
+# `cov` has at most this many rows: 5 GB.
+LARGEST_COV = 25_000
+# This many of a wide factor's levels are printed.
+PRINTED_LEVELS = 3
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,6 +42,7 @@ class Summary:
     reasons : array of str
         "aliased" or "separated" where the figures are NaN, and otherwise empty.
     cov : square array, over `coef.ravel()`
+        It is built when it is first read, for up to 25,000 coefficients.
     cov_type : {"hessian", "robust", "cluster"}
     is_per_trial : bool
         Whether robust or clustered errors take each trial as an observation, instead of each row.
@@ -44,13 +52,15 @@ class Summary:
     n_obs, n_parameters, n_groups
     references : tuple of (int, str)
         For each reference level, the position in `names` before which it is printed, and its name.
+    wide_factors : tuple of (str, int, int)
+        For each column of 64 or more levels, its name and the slice of `names` that they take. Only the first
+        three are printed.
     """
 
     names: np.ndarray
     classes: np.ndarray
     coef: np.ndarray
     reasons: np.ndarray
-    cov: np.ndarray
     cov_type: str
     log_likelihood: float
     null_log_likelihood: float
@@ -63,10 +73,36 @@ class Summary:
     # Pickles of version 0.2.0 lack these fields, and read the defaults.
     is_per_trial: bool = False
     references: tuple[tuple[int, str], ...] = ()
+    wide_factors: tuple[tuple[str, int, int], ...] = ()
+    cov_factors: ProductSum | None = None  # those pickles hold `cov` itself
+
+    @cached_property
+    def cov(self) -> np.ndarray:
+        if self.coef.size > LARGEST_COV:
+            raise ValueError(
+                f"cov would have {self.coef.size:,} rows and columns, but the limit is {LARGEST_COV:,}. "
+                "std_err, p_value, conf_int and to_frame have no such limit."
+            )
+        cov = matrix_from(self.cov_factors or (), self.coef.size)
+        is_undetermined = self.reasons.ravel() != ""
+        cov[is_undetermined] = np.nan
+        cov[:, is_undetermined] = np.nan
+        return cov
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out whatever can be built again from `cov_factors`."""
+        cached = () if self.cov_factors is None else ("cov", "_variances")
+        return {name: value for name, value in vars(self).items() if name not in cached}
 
     @property
     def std_err(self) -> np.ndarray:
-        return np.sqrt(np.maximum(self.cov.diagonal(), 0)).reshape(self.coef.shape)
+        return np.sqrt(self._variances)
+
+    @cached_property
+    def _variances(self) -> np.ndarray:
+        factors = self.cov_factors
+        variances = self.cov.diagonal() if factors is None else diagonal_of(factors, self.coef.size)
+        return np.where(self.reasons == "", np.maximum(variances, 0).reshape(self.coef.shape), np.nan)
 
     @property
     def z(self) -> np.ndarray:
@@ -162,7 +198,7 @@ class Summary:
         likelihood = "Pseudo-log-likelihood" if self.is_pseudo_likelihood else "Log-likelihood"
         criteria = "" if self.is_pseudo_likelihood else f"AIC {self.aic:,.2f}   BIC {self.bic:,.2f}   "
         return [
-            f"Logistic regression: {self.n_obs:,.15g} observations, {self.n_parameters} parameters, "
+            f"Logistic regression: {self.n_obs:,.15g} observations, {self.n_parameters:,} parameters, "
             f"{errors[self.cov_type]}",
             f"{likelihood} {self.log_likelihood:,.2f}   Deviance {self.deviance:,.2f}   "
             f"Null deviance {self.null_deviance:,.2f}",
@@ -175,16 +211,38 @@ class Summary:
         figures = np.stack(list(map(np.atleast_2d, self._figures(0.95).values())), axis=-1)
         tables = []
         for label, block, reasons in zip(others, figures, np.atleast_2d(self.reasons), strict=True):
-            lines = [["", *HEADINGS, ""]]
-            for name, values, reason in zip(self.names, block, reasons, strict=True):
-                lines.append([str(name), *(["NaN"] * len(values) if reason else formatted(*values)), reason])
-            for position, name in reversed(self.references):
-                lines.insert(1 + position, [name, "reference", *[""] * len(HEADINGS)])
-            tables.append((f"Log-odds of {label!r} against {base!r}", lines))
+            # Each line has its position in `names`. Those that stand for no term come first there.
+            lines = [
+                (position, [name, "reference", *[""] * len(HEADINGS)]) for position, name in self.references
+            ]
+            is_printed = np.ones(len(self.names), bool)
+            for column, start, stop in self.wide_factors:
+                hidden = slice(start + PRINTED_LEVELS, stop)
+                is_printed[hidden] = False
+                lines.append((hidden.start, elided(column, reasons[hidden])))
+            for j in np.flatnonzero(is_printed).tolist():
+                cells = ["NaN"] * len(HEADINGS) if reasons[j] else formatted(*block[j])
+                lines.append((j, [str(self.names[j]), *cells, reasons[j]]))
+            ordered = [line for _, line in sorted(lines, key=itemgetter(0))]
+            tables.append((f"Log-odds of {label!r} against {base!r}", [["", *HEADINGS, ""], *ordered]))
         return tables
 
     def _notes(self) -> list[str]:
         notes = [f"{reason}: {why}" for reason, why in EXPLANATIONS.items() if (self.reasons == reason).any()]
+        is_separated = np.atleast_2d(self.reasons == "separated")
+        # Its first two levels stand for a column. The intercept is the reference's own log-odds.
+        for position, name in self.references:
+            if (is_separated[:, 0] & is_separated[:, position : position + 2].all(axis=1)).any():
+                notes.append(
+                    f"If the reference {name} lacks a class, no level can be compared with it. "
+                    "Choose another with Encoder(reference=...)."
+                )
+        if self.wide_factors:
+            notes.append("to_frame() lists every level.")
+        if self.wide_factors and self.n_groups:
+            notes.append(
+                "Clustered errors mean nothing for a level, or a reference, that lies within one group."
+            )
         if self.is_per_trial:
             notes.append("The errors are those of the same data with one row for each trial.")
         if self.n_groups and self.n_groups < FEW_GROUPS:
@@ -195,6 +253,13 @@ class Summary:
 def formatted(coef: float, error: float, z: float, p: float, *others: float) -> list[str]:
     p_value = "<0.0001" if p < 1e-4 else f"{p:.4f}"
     return [f"{coef:#.4g}", f"{error:#.4g}", f"{z:.2f}", p_value, *(f"{value:#.4g}" for value in others)]
+
+
+def elided(column: str, reasons: np.ndarray) -> list[str]:
+    """Return the line that stands for a wide factor's other levels, which have these reasons."""
+    counts = [(np.count_nonzero(reasons == reason), reason) for reason in EXPLANATIONS]
+    remark = ", ".join(f"{count:,} {reason}" for count, reason in counts if count)
+    return [f"{column}: {len(reasons):,} more levels", *[""] * len(HEADINGS), remark]
 
 
 def printable(text: str) -> str:

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from fastlogreg.deferred import is_sparse_matrix
+from fastlogreg.design.encoded_table import EncodedTable
 from fastlogreg.inputs.containers import as_array, is_masked, is_missing, is_records
 from fastlogreg.messages import RowError
 
 FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
-# Smaller arrays of whole numbers are converted, to save compiling kernels for their dtype.
+# Smaller arrays of whole numbers or of float16 are converted, to save compiling kernels for their dtype.
 MIN_UNCONVERTED_SIZE = 2**22
 
 
@@ -62,6 +63,9 @@ def check_matrix(X: Any, keep_coo: bool = False) -> Any:
     if is_sparse_matrix(X):
         check_shape(X.shape)
         return check_sparse(X, keep_coo)
+    if isinstance(X, EncodedTable):
+        check_shape(X.shape)
+        return X
     if is_records(X):
         raise ValueError(
             "X holds rows as dicts, but there are no column names to match them to. Pass an array."
@@ -70,7 +74,7 @@ def check_matrix(X: Any, keep_coo: bool = False) -> Any:
     check_shape(X.shape)
     if X.dtype in FLOATS:
         return X
-    if X.dtype.kind != "f" and X.dtype.isnative and X.size >= MIN_UNCONVERTED_SIZE:
+    if (X.dtype.kind != "f" or X.itemsize == 2) and X.dtype.isnative and X.size >= MIN_UNCONVERTED_SIZE:
         return X.view(np.uint8) if X.dtype.kind == "b" else X
     return X.astype(np.float32 if X.itemsize <= 2 and X.size >= MIN_UNCONVERTED_SIZE else np.float64)
 

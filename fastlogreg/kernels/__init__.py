@@ -46,6 +46,7 @@ if TYPE_CHECKING:
         selection,
         simd,
         svrg_steps,
+        table_fields,
     )
 else:
 

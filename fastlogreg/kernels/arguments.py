@@ -29,6 +29,14 @@ L1, L2, LOWER, UPPER = range(4)
 UNCENTRED = -1
 SKIPPED = -2
 
+# The columns of `Tabular.pieces`. ADDRESS is where row 0 would lie, and DTYPE is a position in FIELD_DTYPES.
+STOP_ROW, ADDRESS, STRIDE, DTYPE = range(4)
+# The columns of `Tabular.conversions`.
+FILL, SCALE, CENTRE = range(3)
+FIELD_DTYPES = tuple(map(np.dtype, ("f8", "f4", "f2", "i8", "i4", "i2", "i1", "u4", "u2", "u1")))
+# Numba has no float16, so kernels are given such an array as records of its bits.
+HALF = np.dtype([("bits", np.uint16)])
+
 
 class Target(NamedTuple):
     """The labels, weights and offsets of the rows. An empty array means weights of 1, or no offsets."""
@@ -68,7 +76,27 @@ class Sparse(NamedTuple):
     one: float  # the value in the intercept's column: 1 with an intercept, and otherwise 0
 
 
-Storage = Dense | Sparse
+class Tabular(NamedTuple):
+    """A table's columns, each read where it lies. Its type does not depend on theirs.
+
+    A *field* is a column of numbers or a factor's codes; the numbers come first.
+    `design/table_matrix.py` shows how the coefficients are laid out.
+    """
+
+    pieces: np.ndarray  # (STOP_ROW, ADDRESS, STRIDE, DTYPE) for each chunk of each field
+    first_piece: np.ndarray  # of each field, and last their number
+    # (FILL, SCALE, CENTRE) for each field: x becomes SCALE·x − CENTRE, or FILL if it is NaN.
+    conversions: np.ndarray
+    lookup: np.ndarray  # the position of each code's coefficient, for one factor after another
+    first_code: np.ndarray  # of each factor in `lookup`
+    n_rows: int
+    n_numbers: int
+    n_number_lines: int  # of a tile: the numbers, the intercept and padding
+    first_number: int  # the position of its coefficient
+    one: float  # the value in the intercept's column
+
+
+Storage = Dense | Sparse | Tabular
 
 
 class SGDState(NamedTuple):

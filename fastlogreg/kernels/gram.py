@@ -12,7 +12,8 @@ from fastlogreg.kernels.jit import inlined, kernel
 from fastlogreg.kernels.launch import block_range, parallel
 from fastlogreg.kernels.numba_internals import trailing_zeros
 from fastlogreg.kernels.selection import MASK_BITS, quasi_random
-from fastlogreg.kernels.simd import combine, copy_row, prefetch
+from fastlogreg.kernels.simd import combine, copy_row, number_at, prefetch
+from fastlogreg.kernels.table_tiles import add_table_products
 from fastlogreg.kernels.tiles import by_storage, value_at
 
 
@@ -32,7 +33,7 @@ def add_dense_products(
         for j in range(X.n_features):
             column, centre = X.data[j * X.stride :], X.centre[j]
             for t in range(len(rows)):
-                batch[t, j] = (column[uint64(rows[t])] - centre) * batch[t, X.n_features]
+                batch[t, j] = (number_at(column, rows[t]) - centre) * batch[t, X.n_features]
         for t in range(len(rows)):
             batch[t, X.n_features] *= -X.centre[X.n_features]
     combine(out, batch.T, batch, len(rows), True, None)
@@ -52,7 +53,7 @@ def add_sparse_products(
         out[intercept, intercept] += weights[t] * X.one
 
 
-add_products = by_storage(add_dense_products, add_sparse_products)
+add_products = by_storage(add_dense_products, add_sparse_products, tabular=add_table_products)
 
 
 @inlined
@@ -73,6 +74,7 @@ def outer_products(
     row_norms: np.ndarray,
     threshold: float,
     reweight: bool,
+    draw: int,
     picks: np.ndarray,
     pick_weights: np.ndarray,
     batches: np.ndarray,
@@ -99,7 +101,7 @@ def outer_products(
             for t in range(uint64(min(MASK_BITS, stop - lo))):
                 i = uint64(lo) + t
                 score = term_weight(first, second, weights, binary, i) * row_norms[i]
-                drawn |= uint64(score > threshold * quasi_random(i, pair)) << t
+                drawn |= uint64(score > threshold * quasi_random(i, pair + draw * len(pairs))) << t
             while drawn:
                 i = uint64(lo) + trailing_zeros(drawn)
                 drawn &= drawn - uint64(1)

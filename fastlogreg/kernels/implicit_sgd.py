@@ -28,6 +28,7 @@ from fastlogreg.kernels.arguments import (
     Target,
 )
 from fastlogreg.kernels.jit import inlined, kernel
+from fastlogreg.kernels.simd import number_at
 from fastlogreg.kernels.soft_threshold import soft_threshold
 from fastlogreg.kernels.special import sigmoid_of
 from fastlogreg.kernels.tiles import by_storage, value_at
@@ -68,7 +69,7 @@ def read_dense(
     first = i * X.stride if X.by_row else i
     stride = 1 if X.by_row else X.stride
     for j in range(X.n_features):
-        n = add_entry(j, np.float64(X.data[first + j * stride]), centred_position, indices, data, n)
+        n = add_entry(j, number_at(X.data, first + j * stride), centred_position, indices, data, n)
     return n
 
 

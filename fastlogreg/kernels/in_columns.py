@@ -9,6 +9,7 @@ import numpy as np
 from numba import uint64
 
 from fastlogreg.kernels.jit import exactly_ordered, inlined
+from fastlogreg.kernels.simd import number_at
 
 # The part of a column that lies in a tile: where it starts in `X.data`, and the column's centre.
 Run = tuple[int, float]
@@ -24,7 +25,7 @@ def column_run(X: Any, j: int, lo: int) -> Run:
 @exactly_ordered
 def entry(X: Any, run: Run, t: int, square: bool) -> float:
     """Return entry `t` of a run, centred, and squared if `square`."""
-    centred = np.float64(X.data[run[0] + uint64(t)]) - run[1]
+    centred = number_at(X.data, run[0] + uint64(t)) - run[1]
     return centred * centred if square else centred
 
 

@@ -9,7 +9,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from fastlogreg.kernels.numba_internals import cgutils
-from fastlogreg.kernels.simd import INDEX, LANES, POINTER, Emitter
+from fastlogreg.kernels.simd import INDEX, LANES, POINTER, Emitter, dtype_of
 
 # Vectors across one strip of sums: enough to hide the latency of additions.
 SUM_STRIP = 4
@@ -27,7 +27,7 @@ class RowReader:
         members = e.unwrap_arrays(kind, cgutils.unpack_tuple(e.builder, X))
         fields = dict(zip(kind.fields, members, strict=True))
         self.e = e
-        self.dtype = kind[0].dtype
+        self.dtype = dtype_of(kind[0])
         self.square = square
         self.base, self.pace, self.span = cgutils.unpack_tuple(e.builder, stream)  # see `tiles.next_rows`
         self.bytes_prefetched = cgutils.alloca_once_value(e.builder, INDEX(0))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numba
+import numpy as np
 from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic
@@ -33,6 +34,16 @@ ZERO = ir.Constant(VECTOR, [0.0] * LANES)
 def padded(size: int) -> int:
     """Round `size` up to a multiple of LANES."""
     return -(-size // LANES) * LANES
+
+
+def dtype_of(kind: Any) -> np.dtype:
+    """Return the dtype of the numbers in a Numba array type. The only records are those of `HALF`."""
+    return np.dtype(np.float16 if isinstance(kind.dtype, types.Record) else kind.dtype.name)
+
+
+def element_type(dtype: np.dtype) -> Any:
+    """Return the LLVM type as which a number is loaded. For float16 that is its bits."""
+    return {"d": ir.DoubleType(), "f": ir.FloatType()}.get(dtype.char) or ir.IntType(8 * dtype.itemsize)
 
 
 class Address(NamedTuple):
@@ -67,7 +78,7 @@ class Emitter:
 
     def array(self, kind: Any, value: Any) -> Array:
         fields = self.context.make_array(kind)(self.context, self.builder, value)
-        data = Address(fields.data, self.context.get_data_type(kind.dtype))
+        data = Address(fields.data, element_type(dtype_of(kind)))
         return Array(data, fields.shape, fields.strides)
 
     def plus(self, index: Any, constant: int) -> Any:
@@ -101,7 +112,7 @@ class Emitter:
         """Load one element into every lane."""
         return self.broadcast(self.builder.load(address.pointer, typ=address.element))
 
-    def load_real(self, address: Address, dtype: Any, limit: Any = None) -> Any:
+    def load_real(self, address: Address, dtype: np.dtype, limit: Any = None) -> Any:
         """Load a vector of any real dtype as float64. Lanes from `limit` on are not read, and are zero."""
         b = self.builder
         if limit is None:
@@ -113,9 +124,26 @@ class Emitter:
             name = f"llvm.masked.load.v{LANES}{address.element.intrinsic_name}.p0"
             call = ir.FunctionType(kind, [argument.type for argument in arguments])
             vector = b.call(cgutils.get_or_insert_function(b.module, call, name), arguments)
-        if isinstance(dtype, types.Integer):
-            return b.sitofp(vector, VECTOR) if dtype.signed else b.uitofp(vector, VECTOR)
-        return vector if dtype == types.float64 else b.fpext(vector, VECTOR)
+        return self.as_float64(vector, dtype)
+
+    def as_float64(self, value: Any, dtype: np.dtype) -> Any:
+        """Convert a number or a vector that was loaded as `element_type(dtype)`."""
+        b = self.builder
+
+        def like(element: Any) -> Any:
+            return ir.VectorType(element, LANES) if isinstance(value.type, ir.VectorType) else element
+
+        double = like(ir.DoubleType())
+        if dtype.kind != "f":
+            return b.sitofp(value, double) if dtype.kind == "i" else b.uitofp(value, double)
+        if dtype != np.float16:
+            return value if dtype == np.float64 else b.fpext(value, double)
+        # Not every processor converts float16. Put in a float32, its bits are 2⁻¹¹² times the number.
+        word, single = like(INT32), like(ir.FloatType())
+        bits = b.and_(b.shl(b.sext(value, word), word(13)), word(~0x70000000))
+        is_not_finite = b.icmp_unsigned("==", b.and_(bits, word(0x0F800000)), word(0x0F800000))
+        bits = b.select(is_not_finite, b.or_(bits, word(0x70000000)), bits)
+        return b.fpext(b.fmul(b.bitcast(bits, single), single(2.0**112)), double)
 
     def last_vector(self, count: Any) -> tuple[Any, Any]:
         """Return where the whole vectors of `count` entries end, and how many entries are left."""
@@ -282,7 +310,7 @@ def copy_row(
     The whole vector in which `count` falls is written. `source` has any real dtype, and is prefetched
     `ahead` entries in advance.
     """
-    dtype = source.dtype
+    dtype = dtype_of(source)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         e = Emitter(context, builder, signature, values)
@@ -299,6 +327,38 @@ def copy_row(
 
     index = types.int64
     return types.void(out, index, source, index, index, centre, types.float64, index), generate
+
+
+@intrinsic
+def add_row(
+    typing: Any, out: Any, row: Any, start: Any, source: Any, line: Any, count: Any, scale: Any
+) -> Any:
+    """Compute `out[row, start : start + count] += scale * source[line, :count]`, for whole vectors."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        e = Emitter(context, builder, signature, values)
+        out, row, start, source, line, count, scale = e.args
+
+        def add(j: Any, _: int) -> None:
+            product = builder.fmul(e.load(e.at(source, line, j)), e.broadcast(scale))
+            e.add_to(e.at(out, row, builder.add(start, j)), product)
+
+        e.chunks(count, (LANES,), add)
+
+    index = types.int64
+    return types.void(out, index, index, source, index, index, types.float64), generate
+
+
+@intrinsic
+def number_at(typing: Any, array: Any, index: Any) -> Any:
+    """Return `array[index]` as float64, for a contiguous array of any real dtype."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        e = Emitter(context, builder, signature, values)
+        address = e.at(*e.args)
+        return e.as_float64(builder.load(address.pointer, align=1, typ=address.element), dtype_of(array))
+
+    return types.float64(array, types.uint64), generate
 
 
 @intrinsic

@@ -1,6 +1,6 @@
-"""Defines dense and sparse storage for kernels, and the operations on a tile that differ between them.
+"""The operations on a tile that differ between storage formats. Those of tables are in `table_tiles.py`.
 
-A tile is rows `lo` to `lo + m` of X. Both formats act as if X were centred and ended in a column for the
+A tile is rows `lo` to `lo + m` of X. All formats act as if X were centred and ended in a column for the
 intercept. Dense coefficients are outputs × padded columns; sparse ones are flat, with the outputs of each
 column together. `z` is outputs × rows of the tile, and X² is X squared entry by entry. The operations are:
 
@@ -17,11 +17,12 @@ import numpy as np
 from numba import int64, uint64
 from numba.extending import overload
 
-from fastlogreg.kernels.arguments import BOUNDED_ROWS, Dense, InColumns, InRows, Sparse, Storage
+from fastlogreg.kernels.arguments import BOUNDED_ROWS, Dense, InColumns, InRows, Sparse, Storage, Tabular
 from fastlogreg.kernels.in_columns import margins_in_columns, sums_in_columns
 from fastlogreg.kernels.in_rows import STREAMS, row_dots, row_sums
 from fastlogreg.kernels.jit import INLINED, inlined
-from fastlogreg.kernels.simd import LANES, combine, copy_row, dots, prefetch
+from fastlogreg.kernels.simd import LANES, combine, copy_row, dots, number_at, prefetch
+from fastlogreg.kernels.table_tiles import load_table, scan_table, table_margins, table_sums
 
 
 def by_storage(
@@ -29,13 +30,20 @@ def by_storage(
     sparse: Callable[..., Any],
     in_rows: Callable[..., Any] | None = None,
     in_columns: Callable[..., Any] | None = None,
+    tabular: Callable[..., Any] | None = None,
 ) -> Any:
     """Return an operation that kernels resolve at compile time, by the type of its first argument."""
 
     def operation(X: Storage, *args: Any) -> Any:
         raise NotImplementedError("only for use in kernels")
 
-    versions = {Dense: dense, Sparse: sparse, InRows: in_rows or dense, InColumns: in_columns or dense}
+    versions: dict[type, Any] = {
+        Dense: dense,
+        Sparse: sparse,
+        InRows: in_rows or dense,
+        InColumns: in_columns or dense,
+    }
+    versions[Tabular] = tabular
     overload(operation, jit_options=INLINED, strict=False)(lambda X, *args: versions[X.instance_class])
     return operation
 
@@ -90,7 +98,7 @@ def load_dense(X: Dense, lo: int, m: int, tile: np.ndarray) -> None:
             for t in range(0, m, 8):
                 prefetch(X.data, start + len(line) + t)
             for t in range(m):
-                line[t] = X.data[uint64(start + t)] - centre
+                line[t] = number_at(X.data, start + t) - centre
         else:
             for t in range(m):
                 line[t] = -centre
@@ -251,7 +259,7 @@ def scan_sparse(
             square_bounds[0, j] = max(square_bounds[0, j], square)
 
 
-load_tile = by_storage(load_dense, load_nothing, load_nothing, load_nothing)
-add_margins = by_storage(dense_margins, sparse_margins, margins_in_rows, margins_in_columns)
-add_sums = by_storage(dense_sums, sparse_sums, sums_in_rows, sums_in_columns)
-scan_tile = by_storage(scan_dense, scan_sparse)
+load_tile = by_storage(load_dense, load_nothing, load_nothing, load_nothing, load_table)
+add_margins = by_storage(dense_margins, sparse_margins, margins_in_rows, margins_in_columns, table_margins)
+add_sums = by_storage(dense_sums, sparse_sums, sums_in_rows, sums_in_columns, table_sums)
+scan_tile = by_storage(scan_dense, scan_sparse, tabular=scan_table)

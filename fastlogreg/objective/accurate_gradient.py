@@ -32,3 +32,16 @@ def accurate_gradient_of(loss: MemoryLoss, residuals: np.ndarray) -> np.ndarray:
 def accurate_gradient(coef: np.ndarray, features: np.ndarray | None, loss: MemoryLoss) -> np.ndarray:
     """Return the gradient at `coef` in these features, or in all, and the intercept."""
     return accurate_gradient_of(loss if features is None else loss.columns(features), loss.residuals(coef))
+
+
+def summing_to_zero(gradient: np.ndarray, diagonal: np.ndarray) -> np.ndarray:
+    """Return a softmax loss's gradient with each column's sum over the classes made zero, as it should be.
+
+    The class with the most curvature, by the Hessian's `diagonal`, takes the correction. Otherwise its
+    round-off would pass for a gradient of the classes that have almost none, and send them far away.
+    """
+    if len(gradient) == 1:
+        return gradient
+    is_most_curved = np.arange(len(gradient))[:, None] == diagonal.argmax(axis=0)
+    of_others = np.where(is_most_curved, 0, gradient)
+    return of_others - is_most_curved * of_others.sum(axis=0)

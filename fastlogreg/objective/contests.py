@@ -42,8 +42,17 @@ def leads(loss: MemoryLoss, margins: np.ndarray) -> np.ndarray:
     """Turn margins, rows × outputs, into leads, outputs × rows."""
     labels = loss.target.labels
     if loss.n_outputs == 1:
-        return np.where(labels > 0, margins.T, -margins.T)
+        return margins.T * (2.0 * (labels > 0) - 1)  # several times as fast as `np.where`
     return margins[np.arange(len(labels)), labels] - margins.T
+
+
+def sums_by_class(loss: MemoryLoss, is_counted: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Return each class's sums of x and of x², over the marked rows or else over those with any weight."""
+    outcomes = loss.outcomes()
+    is_in_class = np.vstack([outcomes < 1, outcomes > 0]) if loss.n_outputs == 1 else outcomes
+    is_counted = loss.weights > 0 if is_counted is None else is_counted
+    loss.meter.entries += loss.n_entries
+    return loss.design.moments(np.asarray(is_in_class & is_counted, float, order="C"))
 
 
 def lead_changes(loss: MemoryLoss, direction: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -76,7 +85,8 @@ class Contests:
         labels = loss.target.labels
         weights = loss.weights
         live = np.tile(weights > 0, (loss.n_outputs, 1))
-        odds = np.clip(self.largest_loss / np.where(weights > 0, weights, 1), SATURATED, CLOSEST_CANDIDATE)
+        divisors = np.where(weights > 0, weights, 1) if len(loss.target.weights) else 1
+        odds = np.clip(self.largest_loss / divisors, SATURATED, CLOSEST_CANDIDATE)
         is_clear = leads(loss, loss.log_odds(self.coef)) > -np.log(odds)
         if loss.n_outputs == 1:
             is_clear &= (labels == 0) | (labels == 1)
@@ -102,11 +112,7 @@ class Contests:
     def class_moments(self, loss: MemoryLoss) -> tuple[np.ndarray, np.ndarray]:
         """Return each class's sums of x and of x², over its rows that have a contest left."""
         held, candidates, _ = self.status(loss)
-        outcomes = loss.outcomes()
-        is_in_class = np.vstack([outcomes < 1, outcomes > 0]) if loss.n_outputs == 1 else outcomes
-        is_live = (held | candidates).any(axis=0)
-        loss.meter.entries += loss.n_entries
-        return loss.design.moments(np.asarray(is_in_class & is_live, float, order="C"))
+        return sums_by_class(loss, (held | candidates).any(axis=0))
 
     def gram(self, candidate_weight: float, scales: np.ndarray | None, loss: MemoryLoss) -> MemoryHessian:
         """Return the Hessian of a weighted sum of squared leads, in which a held contest has weight 1.
@@ -127,4 +133,7 @@ class Contests:
         """Return the limit of the loss's Hessian at `coef` along the separating directions."""
         hessian = loss.evaluate(self.coef).hessian
         assert isinstance(hessian, MemoryHessian)
-        return MemoryHessian(loss, np.where(self.status(loss).separated, 0, hessian.state))
+        state = np.where(self.status(loss).separated, 0, hessian.state)
+        if loss.n_outputs > 1:  # the other classes take up their probability
+            state /= state.sum(axis=0)
+        return MemoryHessian(loss, state)

@@ -72,7 +72,7 @@ class DualVariables:
     """
 
     def __init__(self, loss: MemoryLoss, penalty: Penalty) -> None:
-        self.loss = loss
+        self.loss = loss.by_rows()
         self.l1 = None if penalty.is_smooth else penalty.l1
         self.is_cold = True  # no row has contributed to the tables yet
         self.n_columns = loss.n_features + 1

@@ -16,9 +16,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from fastlogreg.caching import cached_property
+from fastlogreg.design.arrowhead import Arrowhead
 
 # The most coefficients for which a Hessian is ever formed: 200 MB of it.
 HESSIAN_LIMIT = 5000
+# A wide factor's do not count. Their number times that of the others may be this: 1 GB of the Hessian.
+CROSS_LIMIT = 2**27
 # A difference of ordinary numbers, such as (a + 0.1) − a, is blurred by more than its own last bits. The
 # absolute limit spares times and identifiers, whose small relative spread is real.
 RELATIVE_BLUR = 1e-12
@@ -32,6 +35,11 @@ Adder = Callable[[Any, Any], Any]
 def add_up(first: Any, second: Any) -> Any:
     """Add two numbers, two arrays, or two tuples of them."""
     return tuple(map(add_up, first, second)) if isinstance(first, tuple) else first + second
+
+
+def fits_arrowhead(n_in_wide_factor: int, n_others: int) -> bool:
+    """Return whether a Hessian is formed for so many coefficients."""
+    return n_others <= HESSIAN_LIMIT and n_in_wide_factor * n_others <= CROSS_LIMIT
 
 
 @dataclass
@@ -55,6 +63,7 @@ class Shape:
     pass_cost: float
     term_cost: float
     is_compiled: bool = True  # small data is not, and so has no use of methods that exist only as kernels
+    n_wide: int = 0  # the levels of the factor that `HessianOperator.arrowhead` holds as a diagonal
 
     @property
     def is_tall(self) -> bool:
@@ -70,6 +79,16 @@ class Shape:
         return self.n_outputs * (self.n_features + 1)
 
     @property
+    def n_other_coefficients(self) -> int:
+        """These are the coefficients outside the wide factor."""
+        return self.n_coefficients - self.n_outputs * self.n_wide
+
+    @property
+    def has_arrowhead(self) -> bool:
+        """This tells whether `HessianOperator.arrowhead` is within the limits of size."""
+        return fits_arrowhead(self.n_outputs * self.n_wide, self.n_other_coefficients)
+
+    @property
     def n_terms(self) -> int:
         return self.n_rows * self.n_classes * (self.n_classes - 1) // 2
 
@@ -80,11 +99,15 @@ class HessianOperator(ABC):
     is_compiled = True  # as its loss is
 
     @abstractmethod
-    def matrix(self, n_terms: float = np.inf, lower_bound: bool = False) -> np.ndarray:
+    def arrowhead(self, n_terms: float = np.inf, lower_bound: bool = False) -> Arrowhead:
         """Return H over flattened coefficients, from about `n_terms` of its terms.
 
         A sample is reweighted to be unbiased. With `lower_bound` it is not, and so never exceeds H.
         """
+
+    def matrix(self, n_terms: float = np.inf, lower_bound: bool = False) -> np.ndarray:
+        """Return the same as an array, which the caller may change."""
+        return self.arrowhead(n_terms, lower_bound).toarray()
 
     @abstractmethod
     def product(self, direction: np.ndarray) -> np.ndarray:
@@ -133,12 +156,6 @@ class CurvatureSums(NamedTuple):
     features: np.ndarray | None = None  # that the arrays are for; None stands for all
 
 
-def column_sums(matrix: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return a Hessian's intercept row and its diagonal, summed over outputs of `size` coefficients."""
-    blocks = matrix.reshape(-1, size, len(matrix) // size, size)
-    return np.einsum("kjk->j", blocks[..., -1]), np.einsum("kjkj->j", blocks)
-
-
 class Loss(Shape, ABC):
     """The weighted sum of the rows' log-losses, as a function of the coefficients."""
 
@@ -167,7 +184,7 @@ class Loss(Shape, ABC):
 
     @abstractmethod
     def evaluate(self, coef: np.ndarray, with_matrix: bool = False) -> Evaluation:
-        """Make one pass. `with_matrix` announces a call of `hessian.matrix`, which may save another."""
+        """Make one pass. `with_matrix` announces a call of `hessian.arrowhead`, which may save another."""
 
     @abstractmethod
     def total(self, function: Callable[[Any], Any], add: Adder = add_up) -> Any:
@@ -197,15 +214,10 @@ class Loss(Shape, ABC):
         known_sums = sums[:-1] if sums is not None and self.has_intercept else None
         self.curvature_sums = CurvatureSums(total, known_sums, squares[:-1], self.centre)
 
-    def note_matrix(self, matrix: np.ndarray) -> None:
+    def note_matrix(self, matrix: Arrowhead) -> None:
         """Keep the sums that a Hessian's matrix holds, unless it is for only some columns or classes."""
-        size = self.n_features + 1
-        if len(matrix) != self.n_coefficients:
-            return
-        if self.n_outputs == 1:
-            self.note_diagonal(matrix[-1].copy(), matrix.diagonal().copy())
-        else:
-            self.note_diagonal(*column_sums(matrix, size))
+        if matrix.n_outputs * matrix.n_columns == self.n_coefficients:
+            self.note_diagonal(*matrix.column_sums())
 
     def note_moments(self, sums: np.ndarray, squares: np.ndarray) -> None:
         """Keep a Hessian's `moments`, unless they are for only some columns or classes."""

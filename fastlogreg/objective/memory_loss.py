@@ -9,13 +9,16 @@ from fastlogreg import kernels
 from fastlogreg.caching import cached_property
 from fastlogreg.deferred import special
 from fastlogreg.design.array_matrix import ArrayMatrix
+from fastlogreg.design.arrowhead import Arrowhead
 from fastlogreg.design.compiled_matrix import CompiledMatrix
 from fastlogreg.design.dense import DenseMatrix
+from fastlogreg.design.encoded_table import EncodedTable
 from fastlogreg.design.formats import small_array
 from fastlogreg.design.gram_matrix import Sampling, gram_matrix
 from fastlogreg.design.matrix import PILOT_ROWS, DesignMatrix, read_only, resolution_of, spread_rows
 from fastlogreg.design.numpy_matrix import NumpyMatrix
 from fastlogreg.design.sparse import SparseMatrix
+from fastlogreg.design.table_matrix import TableMatrix
 from fastlogreg.kernels.arguments import Target
 from fastlogreg.kernels.threads import block_count
 from fastlogreg.objective.interface import (
@@ -28,6 +31,7 @@ from fastlogreg.objective.interface import (
     add_up,
 )
 from fastlogreg.objective.numpy_link import derivatives, softmax_changes
+from fastlogreg.objective.projection import projections
 from fastlogreg.objective.target import class_totals_of, make_target, weighted_rows
 
 # A column's centre is the median of this many rows.
@@ -41,20 +45,22 @@ SAMPLE_BYTES_PER_ROW = 12
 SAMPLE_BYTES = 2**24
 # A column bound can be this many times the standard deviation, even if no value lies far out.
 BOUND_SLACK = 32
-# `project` holds this many margins at a time.
-PROJECTED_MARGINS = 2**21
 
 
 class MemoryLoss(Loss):
+    n_draws = 0  # of Hessians
+
     def __init__(
         self, design: DesignMatrix, target: Target, n_classes: int, meter: Meter | None = None
     ) -> None:
         n_rows = int(np.count_nonzero(target.weights)) if len(target.weights) else design.n_rows
         costs = design.costs(1 if n_classes == 2 else n_classes)
-        is_sparse = isinstance(design, SparseMatrix)
-        super().__init__(n_rows, design.n_features, design.n_entries, n_classes, is_sparse, True, *costs)
+        super().__init__(
+            n_rows, design.n_features, design.n_entries, n_classes, design.is_sparse, True, *costs
+        )
         self.design = design
         self.is_compiled = design.is_compiled
+        self.n_wide = len(design.wide_features)
         self.target = target
         self.meter = meter or Meter()
         self.centre = design.centre
@@ -87,19 +93,23 @@ class MemoryLoss(Loss):
             loss = cls(kind(X, n_jobs, has_intercept, centre), target, n_classes)
             loss.scan  # noqa: B018 (this pass checks the values)
             return loss
+        if isinstance(X, EncodedTable):
+            centre = TableMatrix.centre_of(X, few) if choose_centre else centre
+            return cls(TableMatrix(X, n_jobs, has_intercept, centre), target, n_classes)
         design = SparseMatrix.from_scipy(X, n_jobs, has_intercept)
         centre = design.centre_of(few) if choose_centre else centre
         loss = cls(design if centre is None else design.centred(centre), target, n_classes)
         loss.resolution = resolution_of(X)  # since a centred copy is float64
         return loss
 
-    def compiled(self) -> Self:
-        """Return the same loss over a `CompiledMatrix`, for a method that exists only as kernels."""
+    def by_rows(self) -> Self:
+        """Return the same loss over a compiled array or CSR, for a method that visits single rows."""
         design = self.design
-        if not isinstance(design, NumpyMatrix):
-            return self
-        dense = DenseMatrix(design.array, design.n_jobs, design.has_intercept, design.centre)
-        return type(self)(dense, self.target, self.n_classes, self.meter)
+        if isinstance(design, NumpyMatrix):
+            design = DenseMatrix(design.array, design.n_jobs, design.has_intercept, design.centre)
+        elif isinstance(design, TableMatrix):
+            design = design.copied
+        return self if design is self.design else type(self)(design, self.target, self.n_classes, self.meter)
 
     @property
     def compiled_design(self) -> CompiledMatrix:
@@ -249,8 +259,7 @@ class MemoryLoss(Loss):
     def sample(self, n_rows: int) -> Self:
         if not self.is_compiled:  # all its rows are few enough
             return self
-        data = self.compiled_design.storage.data
-        entry_bytes = 4 if data is None else data.itemsize
+        entry_bytes = self.design.dtype.itemsize
         row_bytes = 40 + self.n_entries / self.design.n_rows * entry_bytes
         n_rows = min(n_rows, int((SAMPLE_BYTES + SAMPLE_BYTES_PER_ROW * self.n_rows) / row_bytes))
         rows, chances = self.draw(n_rows)
@@ -261,8 +270,9 @@ class MemoryLoss(Loss):
         return self.take(rows, 1 / chances, None)
 
     def columns(self, subset: np.ndarray) -> Self:
-        reads_all = self.is_sparse and len(subset)
-        self.meter.entries += self.n_entries if reads_all else self.design.n_rows * len(subset)
+        if not isinstance(self.design, TableMatrix):  # a table's columns are not copied
+            reads_all = self.is_sparse and len(subset)
+            self.meter.entries += self.n_entries if reads_all else self.design.n_rows * len(subset)
         taken = type(self)(self.design.take(None, subset), self.target, self.n_classes, self.meter)
         if "column_bounds" in vars(self):
             taken.column_bounds = self.column_bounds[np.append(subset, -1)]
@@ -303,17 +313,18 @@ class MemoryHessian(HessianOperator):
             state = weights * state * (1 - state) / 2
         return float(np.mean(state.sum(axis=0) * loss.usual_row_norms)) * loss.n_rows / n_terms
 
-    def matrix(self, n_terms: float = np.inf, lower_bound: bool = False) -> np.ndarray:
+    def arrowhead(self, n_terms: float = np.inf, lower_bound: bool = False) -> Arrowhead:
         loss = self.loss
         n_outputs = len(self.state)
         if not loss.n_features and n_outputs > 1:  # one matrix product replaces a scan for each pair
             pairs = (self.state * (loss.weights if loss.has_intercept else 0)) @ self.state.T
             np.fill_diagonal(pairs, 0)
-            return np.diag(pairs.sum(axis=0)) - pairs
+            return Arrowhead.of(np.diag(pairs.sum(axis=0)) - pairs, n_outputs)
         all_terms = loss.n_rows if n_outputs == 1 else loss.n_terms
         n_terms = min(n_terms, all_terms) if self.is_compiled else all_terms
         threshold = 0.0 if n_terms == all_terms else self.sampling_threshold(n_terms)
-        sampling = Sampling(loss.scan[0], threshold, threshold > 0 and not lower_bound)
+        sampling = Sampling(loss.scan[0], threshold, threshold > 0 and not lower_bound, loss.n_draws)
+        loss.n_draws += 1  # since Newton steps would not correct the errors of one sample, drawn again
         loss.meter.entries += loss.n_entries * min(1, n_terms / max(1, loss.n_rows))
         matrix = gram_matrix(loss.design, self.state, loss.target.weights, sampling, n_terms * loss.term_cost)
         if not lower_bound:
@@ -336,25 +347,8 @@ class MemoryHessian(HessianOperator):
         return design.total(products)
 
     def project(self, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        loss = self.loss
-        n_outputs = len(self.state)
-        stacked = directions.reshape(-1, loss.n_features + 1)
-        products = np.zeros(directions.shape)
-        curvatures = np.zeros((len(directions), len(directions)))
-        entries_per_row = len(stacked) + loss.n_entries // loss.design.n_rows
-        block_rows = max(1, PROJECTED_MARGINS // entries_per_row)
-        for first in range(0, loss.design.n_rows, block_rows):
-            rows = np.arange(first, min(first + block_rows, loss.design.n_rows))
-            block = loss.take(rows, 1.0, None)
-            moves = block.design.predict(stacked, np.zeros(len(stacked))).T.reshape(-1, n_outputs, len(rows))
-            state = self.state[:, rows]
-            if n_outputs > 1:
-                moves = moves - np.einsum("ki,mki->mi", state, moves)[:, None]
-                state = state * block.weights
-            weighted = np.multiply(moves, state, order="C")
-            curvatures += moves.reshape(len(moves), -1) @ weighted.reshape(len(moves), -1).T
-            products += block.design.sums(weighted.reshape(-1, len(rows))).reshape(directions.shape)
-        return products, curvatures
+        self.loss.meter.entries += self.loss.n_entries
+        return projections(self.loss.design, self.state, self.loss.weights, directions)
 
     def residual_changes(self, step: np.ndarray) -> np.ndarray:
         """Return the first-order change that `step` makes in `MemoryLoss.residuals`."""

@@ -33,7 +33,7 @@ class Centring:
     """
 
     def __init__(self, loss: MemoryLoss, means: np.ndarray) -> None:
-        loss = loss.compiled()
+        loss = loss.by_rows()
         design = loss.design
         if isinstance(design, DenseMatrix) and loss.has_intercept:
             centred = DenseMatrix(design.array, design.n_jobs, True, loss.centre + means)
@@ -68,7 +68,7 @@ class Minibatches:
     def __init__(
         self, loss: MemoryLoss, repeats: np.ndarray, batch_size: int, random: np.random.Generator
     ) -> None:
-        self.loss = loss.compiled()
+        self.loss = loss.by_rows()
         self.repeats = repeats
         self.order = np.repeat(np.arange(len(repeats)), repeats)
         random.shuffle(self.order)

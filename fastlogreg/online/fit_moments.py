@@ -9,7 +9,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fastlogreg.objective.interface import CurvatureSums, column_sums
+from fastlogreg.design.arrowhead import Arrowhead
+from fastlogreg.objective.interface import CurvatureSums
 
 # A mean is worth storing if its square is at least this fraction of the variance.
 LEAST_SQUARED_MEAN = 0.25
@@ -87,7 +88,7 @@ def with_moments(
     """
     n_outputs = len(curvature)
     blocks = hessian.reshape(n_outputs, len(centre) + 1, n_outputs, len(centre) + 1)
-    sums, squares = column_sums(hessian, len(centre) + 1)
+    sums, squares = Arrowhead.of(hessian, n_outputs).column_sums()
     has_intercept = sums[-1] > 0
     total = (sums[-1] if has_intercept else curvature.sum()) or 1.0
     shifts = sums[:-1] / total

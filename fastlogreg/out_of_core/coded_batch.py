@@ -13,7 +13,7 @@ from fastlogreg.deferred import is_sparse_matrix
 from fastlogreg.design.matrix import read_only
 from fastlogreg.design.sparse import SparseMatrix
 from fastlogreg.frames.columns import Columns, Name, as_level
-from fastlogreg.frames.tables import read
+from fastlogreg.frames.readers.tables import read
 from fastlogreg.inputs.arrays import check_matrix, count_rows
 from fastlogreg.inputs.batch import check_batch
 from fastlogreg.inputs.counts import CountEvidence
@@ -24,6 +24,9 @@ from fastlogreg.out_of_core.parts import Place
 from fastlogreg.problem import Reading
 
 KEYWORDS = ("sample_weight", "offset", "trials")
+
+# This many cells stay in cache.
+CONVERTED_CELLS = 2**17
 
 
 class RawBatch(NamedTuple):
@@ -105,7 +108,11 @@ def level_hashes(levels: Sequence[Any]) -> np.ndarray:
 
 def hash_numbers(X: np.ndarray, keys: np.ndarray, hashes: np.ndarray) -> None:
     """Add the hash of each row of a dense X to `hashes`, reading X in its memory order."""
-    if abs(X.strides[0]) < abs(X.strides[1]) or X.shape[1] == 1:
+    if X.dtype == np.float16:  # which Numba lacks, so it is converted a few rows at a time
+        step = 1 + CONVERTED_CELLS // X.shape[1]
+        for first in range(0, len(X), step):
+            hash_numbers(X[first : first + step].astype(np.float64), keys, hashes[first : first + step])
+    elif abs(X.strides[0]) < abs(X.strides[1]) or X.shape[1] == 1:
         kernels.hashing.hash_columns(read_only(X.T), keys, hashes)
     else:
         kernels.hashing.hash_rows(read_only(X), keys, hashes)

@@ -16,7 +16,6 @@ from fastlogreg.inputs.counts import CountEvidence
 from fastlogreg.inputs.outcomes import class_factors, with_class_factors
 from fastlogreg.kernels.arguments import Target
 from fastlogreg.messages import warn
-from fastlogreg.objective.interface import HESSIAN_LIMIT
 from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.objective.target import class_totals_of, make_target
 from fastlogreg.out_of_core.coded_batch import (
@@ -157,7 +156,7 @@ class BatchPreprocessor:
         if batch.schema != self.schema or len(classes) > n_classes:
             raise ValueError(f"The source changed between passes: its classes or columns differ. {SAME_ROWS}")
         encoder = self.reading.learned
-        X = encoder.encode_columns(batch.columns) if encoder else batch.columns.numbers
+        X = encoder.table_of(batch.columns) if encoder else batch.columns.numbers
         outcomes = recode_outcomes(batch.outcomes, self.classes, positions)
         if self.class_weights is not None:
             outcomes = with_class_factors(outcomes, self.class_weights)
@@ -228,8 +227,8 @@ def read_parts(parts: Parts, reading: Reading) -> Problem:
     if isinstance(prepared, StreamedParts):
         if first_pass.has_every_row:
             return Problem(loss.held(), classes, encoder, has_offset)
-        if loss.n_coefficients <= HESSIAN_LIMIT:
-            n_bytes = min(8 * loss.n_coefficients**2, MAX_GATHERED_BYTES)
+        if loss.has_arrowhead:
+            n_bytes = min(8 * loss.n_coefficients * loss.n_other_coefficients, MAX_GATHERED_BYTES)
             prepared.gather = partial(gathered, loss.n_outputs, n_bytes)
     return Problem(loss, classes, encoder, has_offset)
 

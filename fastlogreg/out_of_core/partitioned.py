@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from fastlogreg.caching import cached_property
+from fastlogreg.design.arrowhead import Arrowhead
 from fastlogreg.design.formats import stacked
 from fastlogreg.kernels.arguments import Target
 from fastlogreg.objective.interface import Evaluation, HessianOperator, Loss, Meter, add_up
@@ -60,7 +61,7 @@ class Part:
 
     def __sizeof__(self) -> int:
         """By this Dask knows to send tasks to the data, and when to spill it."""
-        arrays = [self.X] if isinstance(self.X, np.ndarray) else [self.X.data, self.X.indices]
+        arrays = [self.X] if hasattr(self.X, "nbytes") else [self.X.data, self.X.indices]
         return sum(array.nbytes for array in (*arrays, *self.target))
 
 
@@ -131,7 +132,7 @@ def add_replies(add: Adder, a: Reply, b: Reply) -> Reply:
 
 def evaluation_sums(coef: np.ndarray, with_matrix: bool, loss: MemoryLoss) -> tuple[Any, ...]:
     at = loss.evaluate(coef)
-    return at.value, at.gradient, int(at.saturated), at.hessian.matrix() if with_matrix else 0
+    return at.value, at.gradient, int(at.saturated), at.hessian.arrowhead() if with_matrix else 0
 
 
 class StoppedMeter(Meter):
@@ -164,6 +165,7 @@ class PartitionedLoss(Loss):
             in_memory=False,
             pass_cost=sample.pass_cost * n_rows / n_sampled,
             term_cost=sample.term_cost,
+            n_wide=sample.n_wide,
         )
         self.parts = parts
         self.fingerprint = fingerprint
@@ -222,6 +224,7 @@ class PartitionedLoss(Loss):
         view.centre = self.centre[subset]
         view.pass_cost = view.kept.pass_cost * self.n_rows / view.kept.design.n_rows
         view.term_cost = view.kept.term_cost
+        view.n_wide = view.kept.n_wide
         view.known_moments = view.curvature_sums = None
         view.known_bounds = None if self.known_bounds is None else self.known_bounds[np.append(subset, -1)]
         vars(view).pop("constant_columns", None)
@@ -234,7 +237,7 @@ class PartitionedHessian(HessianOperator):
 
     loss: PartitionedLoss
     steps: tuple[Function, ...]  # which, applied in turn, make a part's Hessian from its loss
-    known_matrix: np.ndarray | None = None  # if it came along with the gradient
+    known_matrix: Arrowhead | None = None  # if it came along with the gradient
 
     def total(self, method: str, *arguments: Any, add: Adder = add_up) -> Any:
         return self.loss.total(partial(through, (*self.steps, methodcaller(method, *arguments))), add)
@@ -242,9 +245,9 @@ class PartitionedHessian(HessianOperator):
     def then(self, method: str, *arguments: Any) -> Self:
         return type(self)(self.loss, (*self.steps, methodcaller(method, *arguments)))
 
-    def matrix(self, n_terms: float = np.inf, lower_bound: bool = False) -> np.ndarray:
+    def arrowhead(self, n_terms: float = np.inf, lower_bound: bool = False) -> Arrowhead:
         """It is always exact, since a sample would save no reading."""
-        matrix = self.total("matrix") if self.known_matrix is None else self.known_matrix.copy()
+        matrix = self.total("arrowhead") if self.known_matrix is None else copy.deepcopy(self.known_matrix)
         self.loss.note_matrix(matrix)
         return matrix
 

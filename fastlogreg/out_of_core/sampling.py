@@ -17,7 +17,7 @@ from fastlogreg.design.formats import stacked
 from fastlogreg.design.matrix import LARGEST_VALUE, DesignMatrix
 from fastlogreg.design.sparse import SparseMatrix
 from fastlogreg.frames.columns import Columns, Name
-from fastlogreg.frames.tables import Factors
+from fastlogreg.frames.readers.base_table import Factors
 from fastlogreg.inputs.outcomes import Outcomes
 from fastlogreg.objective.interface import HESSIAN_LIMIT
 from fastlogreg.objective.memory_loss import MEDIAN_ROWS

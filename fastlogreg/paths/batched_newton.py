@@ -133,7 +133,9 @@ class BatchedNewton:
         coef = expansion.coef[None]
         matrix, gradient = expansion.with_penalty(penalty)
         solution = solve_explicitly(matrix, gradient, coef, penalty, is_compiled=True)
-        unsolved = unsolved_gap(penalty, coef, value, gradient, matrix, solution)
+        unsolved = unsolved_gap(
+            penalty, coef, value, gradient, lambda step: step @ matrix, matrix.diagonal(), solution
+        )
         if not 2 * solution.decrease + unsolved <= self.stop.target_gap(value):
             return None
         if len(penalty.unpenalised_features) and several.has_saturated_rows():

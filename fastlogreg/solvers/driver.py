@@ -15,6 +15,7 @@ from fastlogreg.solvers.certificates.separation import find_separation
 from fastlogreg.solvers.methods.protocol import Assessment, Method, Run, Start, Task
 from fastlogreg.solvers.outcome import History, Result, Status
 from fastlogreg.solvers.plan import Aim, Beginning, Plan, Request, is_enough_of_a_sample, plan
+from fastlogreg.solvers.pure_levels import with_pure_levels_saturated
 from fastlogreg.solvers.tolerance import Stop
 
 # The fit of a sample is only a start, so it stops early.
@@ -53,6 +54,8 @@ def solve(
         stop = stop.within_standard_errors(loss.mean_weight)
     if stop.max_iter > 1:
         start = beginning(objective, start, stop, request, chosen, history)
+        if chosen.saturates_pure_levels:
+            start = with_pure_levels_saturated(objective, start)
     task = Task(objective, stop, partial(solve_restricted, request))
     return run_methods(task, start, list(chosen.methods), history)
 
@@ -149,17 +152,27 @@ def verdict(
     if run.saturated and len(penalty.unpenalised_features):
         # The gap can be tiny, and even certified to round-off, although no finite optimum exists.
         is_all_but_zero = run.point is not None and run.point.loss.value <= SATURATED * null_loss(loss)
+        # Following separated rows down to round-off gains nothing, and can lose the other coefficients.
+        has_arrived |= stop.to_round_off and assessment.estimated_gap <= stop.required_gap(run.value)
         if has_arrived or certificate or is_all_but_zero or is_final:
             point = run.point or objective.evaluate(run.coef)
             gap = min(run.value, max(assessment.estimated_gap, allowed_gap))
             if point.loss.saturated and (separation := find_separation(objective, run.coef, gap)):
-                coef = penalty.balance(run.coef)
+                coef = penalty.balance(after_step_if_lower(objective, point, assessment.step))
                 return Result(coef, run.value, Status.SEPARATED, run.name, culprits=separation.directions)
     if not certificate:
         return None
     return certified_result(
         objective, stop, run.coef, run.value, certificate, run.name, run.saturated, run.point
     )
+
+
+def after_step_if_lower(objective: Objective, point: Point, step: np.ndarray | None) -> np.ndarray:
+    """Return the coefficients after a last step that no certificate vouches for, unless it does harm."""
+    if step is None:
+        return point.coef
+    moved = objective.evaluate(objective.penalty.clip(point.coef + step))
+    return moved.coef if moved.value <= point.value else point.coef
 
 
 def certified_result(

@@ -3,6 +3,7 @@
 `python -m bench.components` measures what each choice gains. Costs are in the units of `Shape.pass_cost`.
 """
 
+from copy import copy
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cache
@@ -12,6 +13,7 @@ import numpy as np
 
 from fastlogreg.objective.interface import HESSIAN_LIMIT, Shape
 from fastlogreg.objective.penalty import Penalty
+from fastlogreg.solvers.costs import TERMS_PER_COEFFICIENT, fixed_hessian_cost, hessian_passes
 from fastlogreg.solvers.methods.dual_ascent import EPOCHS_PER_ROUND, DualAscent
 from fastlogreg.solvers.methods.interior_point import InteriorPoint
 from fastlogreg.solvers.methods.lbfgs import Lbfgs
@@ -22,25 +24,28 @@ from fastlogreg.solvers.methods.protocol import Method
 from fastlogreg.solvers.methods.sgd import Sgd
 from fastlogreg.solvers.methods.svrg import Schedule
 from fastlogreg.solvers.methods.working_set import WorkingSet
+from fastlogreg.solvers.subproblem.newton_system import (
+    EliminatedSystem,
+    SweptSystem,
+    SystemKind,
+    ThresholdedSystem,
+    WholeSystem,
+)
 
 # Work that takes about a millisecond. A Hessian this cheap is exact, and its problem is solved to round-off.
 NEGLIGIBLE_COST = 3e7
-# The cost of the Python around a Hessian product.
-PASS_OVERHEAD = 2e6
-# The cost of deciding whether to draw one term of the Hessian.
-DRAW_COST = 20
 # Up to this width, Python takes most of a small problem's Newton step.
 SMALL_FEATURES = 64
 
 # A Hessian is used up to this many coefficients, and beyond if it costs no more than HESSIAN_PASSES.
 FEW_COEFFICIENTS = 500
 HESSIAN_PASSES = 3
+# With a factor eliminated the limit is higher, since the rivals are slow on a table or need a copy of it.
+ELIMINATED_HESSIAN_PASSES = 15
 # Conjugate gradients need more passes under L1 or bounds, so there a Hessian pays for longer.
 NONSMOOTH_FEW_COEFFICIENTS = 600
 NONSMOOTH_HESSIAN_PASSES = 30
-# A sampled Hessian errs by about √(coefficients / terms), so this many give a step that is right to a fifth.
-TERMS_PER_COEFFICIENT = 30
-# It has more terms as long as they cost less than this fraction of a pass.
+# A sampled Hessian has more than its least number of terms while they cost under this fraction of a pass.
 SAMPLED_PASS_FRACTION = 0.3
 
 # A fit starts from that of a sample this many times smaller, if that has enough rows.
@@ -121,6 +126,7 @@ class Plan:
     aim: Aim = Aim.TOLERANCE
     drops_empty_columns: bool = False  # if most are empty, as with hashed features, the rest get a new plan
     sample_rows: int = 0  # for Beginning.SAMPLE
+    saturates_pure_levels: bool = False  # whether a level that lacks a class starts far out on its tail
 
 
 def plan(
@@ -131,6 +137,8 @@ def plan(
     is_sgd = isinstance(solver, Schedule)
     if solver in ("auto", "newton") and suits_plain_newton(shape):
         return small_plan(suits_interior_point(shape, penalty), certified)
+    if shape.n_wide and not (penalty.is_smooth and suits_elimination(shape, solver)):
+        return uneliminated_plan(shape, penalty, request, certified, warm)
     drops = (
         shape.in_memory and shape.is_sparse and shape.n_features > max(HESSIAN_LIMIT, shape.n_entries / 10)
     )
@@ -142,7 +150,7 @@ def plan(
     with_hessian = suits_hessian(shape, penalty) and not (
         by_columns and not certified and suits_rough_sweeps(shape)
     )
-    cholesky = newton_cholesky(shape, solver == "cd", request.needs_dual_point)
+    cholesky = newton_cholesky(shape, system_of(shape, solver), request.needs_dual_point)
     newton = (cholesky,) if with_hessian else hessian_free(shape, penalty, by_columns, cholesky)
     aim = aim_of(shape, penalty, with_hessian and not is_sgd) if certified else Aim.TOLERANCE
     if isinstance(solver, Schedule):
@@ -161,7 +169,8 @@ def plan(
     if is_cold_and_hessian_free and suits_lbfgs(shape):
         methods = (Lbfgs(MOST_LBFGS_STEPS, MOST_CUTS), *methods)
     n_sampled = 0 if warm else sample_rows(shape)
-    return Plan(methods, Beginning.SAMPLE if n_sampled else Beginning.GIVEN, aim, drops, n_sampled)
+    saturates = certified and not warm and suits_saturation(shape, penalty)
+    return Plan(methods, Beginning.SAMPLE if n_sampled else Beginning.GIVEN, aim, drops, n_sampled, saturates)
 
 
 @cache  # since building it would be a fiftieth of such a fit
@@ -173,44 +182,53 @@ def small_plan(may_separate: bool, certified: bool) -> Plan:
     return Plan((PlainNewton(), *newton), aim=Aim.ROUND_OFF if certified else Aim.TOLERANCE)
 
 
+def uneliminated_plan(shape: Shape, penalty: Penalty, request: Request, certified: bool, warm: bool) -> Plan:
+    """Return the plan that treats levels like any column. Under L1, soft thresholds may try first."""
+    ordinary = copy(shape)
+    ordinary.n_wide = 0
+    chosen = plan(ordinary, penalty, request, certified, warm)
+    if not (suits_elimination(shape, request.solver) and suits_thresholds(shape)):
+        return chosen
+    first = newton_cholesky(shape, ThresholdedSystem, request.needs_dual_point)
+    n_sampled = 0 if warm else sample_rows(shape)
+    beginning = Beginning.SAMPLE if n_sampled else Beginning.GIVEN
+    return Plan(
+        (replace(first, most_cuts=MOST_CUTS), *chosen.methods), beginning, chosen.aim, False, n_sampled
+    )
+
+
+def system_of(shape: Shape, solver: str | Schedule) -> SystemKind:
+    if shape.n_wide:
+        return EliminatedSystem
+    return SweptSystem if solver == "cd" else WholeSystem
+
+
 def aim_of(shape: Shape, penalty: Penalty, with_hessian: bool) -> Aim:
     if with_hessian and shape.n_terms * shape.term_cost <= NEGLIGIBLE_COST:
         return Aim.ROUND_OFF
-    if shape.n_coefficients <= HESSIAN_LIMIT and not penalty.l1.any():
+    if shape.has_arrowhead and not penalty.l1.any():
         return Aim.STANDARD_ERRORS
     return Aim.TOLERANCE
 
 
-def fixed_hessian_cost(shape: Shape) -> float:
-    """Return the cost of deciding which terms to draw, and of factoring their sum."""
-    return DRAW_COST * shape.n_terms + shape.n_coefficients**3 / 6
-
-
-def hessian_passes(shape: Shape, terms_per_coefficient: float = TERMS_PER_COEFFICIENT) -> float:
-    """Return the cost of drawing and factoring a Hessian, in passes. It is infinite past the limit."""
-    if shape.n_coefficients > HESSIAN_LIMIT:
-        return np.inf
-    n_terms = min(shape.n_terms, terms_per_coefficient * shape.n_coefficients)
-    return (fixed_hessian_cost(shape) + n_terms * shape.term_cost) / (shape.pass_cost + PASS_OVERHEAD)
-
-
-def newton_cholesky(shape: Shape, by_coordinates: bool, needs_dual_point: bool) -> NewtonCholesky:
+def newton_cholesky(shape: Shape, system: SystemKind, needs_dual_point: bool) -> NewtonCholesky:
     """Return Newton's method on a sample of the Hessian's terms, unless that would save little."""
     affordable = max(SAMPLED_PASS_FRACTION * shape.pass_cost, fixed_hessian_cost(shape), NEGLIGIBLE_COST)
     n_terms = max(TERMS_PER_COEFFICIENT * shape.n_coefficients, affordable / shape.term_cost)
     is_dear = n_terms <= shape.n_terms / 2
+    exact = NewtonCholesky(system=system)
     if not shape.in_memory:  # where a sample would save no reading
-        return NewtonCholesky(by_coordinates=by_coordinates, reuse=is_dear)
+        return replace(exact, reuse=is_dear)
     if is_dear and suits_sampled_hessian(shape):
-        return NewtonCholesky(n_terms, by_coordinates, certify_from_sample=not needs_dual_point)
-    return NewtonCholesky(by_coordinates=by_coordinates, reuse=suits_hessian_reuse(shape))
+        return replace(exact, n_terms=n_terms, certify_from_sample=not needs_dual_point)
+    return replace(exact, reuse=suits_hessian_reuse(shape))
 
 
 def hessian_free(
     shape: Shape, penalty: Penalty, by_columns: bool, cholesky: NewtonCholesky
 ) -> tuple[NewtonCG | NewtonCholesky, ...]:
     """Return Newton-CG, and the method with a Hessian that takes over if it crawls."""
-    if shape.n_coefficients > HESSIAN_LIMIT:
+    if not shape.has_arrowhead:
         return (NewtonCG(by_columns),)
     n_hessians = CG_HESSIANS if penalty.is_smooth else NONSMOOTH_CG_HESSIANS
     most_passes = max(LEAST_CG_PASSES, n_hessians * hessian_passes(shape))
@@ -229,7 +247,8 @@ def with_interior_point(
     """Let the interior-point method step in if Newton's first attempt meets rows one at a time."""
     if not suits_interior_point(shape, penalty):
         return newton
-    with_matrix = hessian_passes(shape, np.inf) <= INTERIOR_HESSIAN_PASSES or not penalty.is_smooth
+    is_affordable = not shape.n_wide and hessian_passes(shape, np.inf) <= INTERIOR_HESSIAN_PASSES
+    with_matrix = is_affordable or not penalty.is_smooth
     second_attempt = newton[-1:] if with_matrix else newton
     return replace(newton[0], most_cuts=MOST_CUTS), InteriorPoint(with_matrix), *second_attempt
 
@@ -262,13 +281,29 @@ def suits_plain_newton(shape: Shape) -> bool:
 
 
 def suits_hessian(shape: Shape, penalty: Penalty) -> bool:
-    if shape.n_coefficients > HESSIAN_LIMIT:
+    if not shape.has_arrowhead:
         return False
     few = FEW_COEFFICIENTS if penalty.is_smooth else NONSMOOTH_FEW_COEFFICIENTS
     if shape.n_coefficients <= few or not shape.in_memory or not is_mostly_penalised(shape, penalty):
         return True
+    if shape.n_wide:
+        return hessian_passes(shape) <= ELIMINATED_HESSIAN_PASSES
     has_quick_rival = penalty.is_smooth or suits_dual_ascent(shape, penalty, "auto")
     return hessian_passes(shape) <= (HESSIAN_PASSES if has_quick_rival else NONSMOOTH_HESSIAN_PASSES)
+
+
+def suits_elimination(shape: Shape, solver: str | Schedule) -> bool:
+    return shape.has_arrowhead and solver in ("auto", "newton")
+
+
+def suits_saturation(shape: Shape, penalty: Penalty) -> bool:
+    return bool(shape.n_wide) and not is_mostly_penalised(shape, penalty)
+
+
+def suits_thresholds(shape: Shape) -> bool:
+    return shape.n_outputs == 1 and (
+        not shape.in_memory or hessian_passes(shape) <= ELIMINATED_HESSIAN_PASSES
+    )
 
 
 def suits_sampled_hessian(shape: Shape) -> bool:

@@ -13,6 +13,8 @@ A damped or unfinished solve leaves u short of optimal. The shortfall is then ad
 feature has a penalty. Otherwise there is no certificate.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from fastlogreg.objective.interface import HessianOperator
@@ -37,18 +39,22 @@ def unsolved_gap(
     coef: np.ndarray,
     value: float,
     gradient: np.ndarray,
-    matrix: np.ndarray,
+    multiply: Callable[[np.ndarray], np.ndarray | None],
+    diagonal: np.ndarray,
     solution: Solution,
 ) -> float:
-    """Return what an inexact solution adds to the gap. `gradient` and `matrix` include the L2 penalty."""
+    """Return what an inexact solution adds to the gap.
+
+    `multiply` and `diagonal` are as in `NewtonSystem`. They and `gradient` include the L2 penalty.
+    """
     if solution.is_exact():
         return 0.0
-    if len(penalty.unpenalised_features):
-        return np.inf
     step = solution.step
+    if len(penalty.unpenalised_features) or (product := multiply(step)) is None:
+        return np.inf
     moved = penalty.clip(coef + step)
-    dual_gradient = gradient + (matrix @ step.ravel()).reshape(step.shape) - penalty.l2 * moved
-    norms = np.sqrt(matrix.diagonal()).reshape(step.shape)
+    dual_gradient = gradient + product - penalty.l2 * moved
+    norms = np.sqrt(diagonal)
     error = GRAM_ERROR * norms * np.sum(norms * np.abs(step))
     return max(penalty_gap(penalty, moved, dual_gradient + sign * error, value) for sign in (-1, 1))
 

@@ -24,15 +24,17 @@ from fastlogreg.objective.contests import Contests, Counts
 from fastlogreg.objective.interface import CANCELLATION, HESSIAN_LIMIT, Evaluation, HessianOperator
 from fastlogreg.objective.penalised_loss import Objective, Point
 from fastlogreg.objective.penalty import Penalty
-from fastlogreg.solvers.subproblem.cholesky import cholesky, is_reliable, with_ridge
+from fastlogreg.solvers.subproblem.cholesky import cholesky, is_reliable
 from fastlogreg.solvers.subproblem.conjugate_gradients import conjugate_gradients, until_gains_fall
 from fastlogreg.solvers.subproblem.preconditioner import Preconditioner
 from fastlogreg.solvers.subproblem.quadratic_model import QuadraticModel
-from fastlogreg.solvers.subproblem.refined_factor import ExactHessian, refined_factor
+from fastlogreg.solvers.subproblem.schur import SchurComplement
 
 # A separated contest's loss is at most the gap, which an estimate may understate by this factor.
 GAP_MARGIN = 4
 MOST_DIRECTIONS = 12
+# Each attempt to simplify a direction costs passes, and a longer list of culprits would help nobody.
+MOST_SIMPLIFIED = 64
 # A sample of this many held contests for each coefficient usually shows that they leave no direction free.
 SCREEN_TERMS_PER_COEFFICIENT = 200
 # In the projection, a candidate weighs this much beside a held contest. Each step leaves about this fraction.
@@ -50,6 +52,11 @@ class Separation(NamedTuple):
     contests: Contests
 
 
+class Trial(NamedTuple):
+    direction: np.ndarray
+    counts: Counts  # of what it does to the contests
+
+
 def find_separation(objective: Objective, coef: np.ndarray, gap: float) -> Separation | None:
     """Return directions that separate some rows, given coefficients within about `gap` of the infimum."""
     search = Search(objective, coef, GAP_MARGIN * gap)
@@ -61,7 +68,6 @@ def find_separation(objective: Objective, coef: np.ndarray, gap: float) -> Separ
         direction, counts = trial
         separates = not counts.lowered_candidates
         if separates:
-            direction = search.simplified(direction, counts)
             directions.append(direction)
         search.contests = search.contests.after(direction, separates)
     return Separation(tuple(directions), search.contests) if directions else None
@@ -93,35 +99,42 @@ class Search:
     def count(self, direction: np.ndarray) -> Counts:
         return Counts(*self.loss.total(partial(self.contests.count, direction)))
 
-    def next_direction(self) -> tuple[np.ndarray, Counts] | None:
+    def next_direction(self) -> Trial | None:
         """Return a direction that lowers no held contest and changes some other, with what it does."""
         sums, squares = self.loss.total(self.contests.class_moments)
         is_used = squares.any(axis=0)
-        held = self.gram(0.0)
-        held_diagonal = held.moments()[1]
         # Some directions need no projection: a class that has no rows left, a level that lacks a class, and
         # complete separation.
         lacking = lacking_classes(sums, squares, self.contests.present, self.loss.column_bounds)
-        shortcuts = [np.pad(lacking[:, -1:], ((0, 0), (self.loss.n_features, 0))), lacking]
-        if not held_diagonal.any():
-            shortcuts.append(np.where(is_used, self.contests.coef, 0))
-        for shortcut in map(self.on_features, shortcuts):
-            trial = self.checked(np.where(self.leaves_bounds(shortcut), 0, shortcut))
-            if trial and not trial[1].lowered_candidates:
+        for shortcut in np.pad(lacking[:, -1:], ((0, 0), (self.loss.n_features, 0))), lacking:
+            if trial := self.if_separating(shortcut):
                 return trial
+        held = self.gram(0.0)
+        held_diagonal = held.moments()[1]
+        if not held_diagonal.any() and (
+            trial := self.if_separating(np.where(is_used, self.contests.coef, 0))
+        ):
+            return self.simplified(trial)
         while len(self.features) and not self.is_determined(held, is_used):
             direction = self.projected(held, held_diagonal, is_used)
             blocked = np.flatnonzero(self.leaves_bounds(direction).any(axis=0))
             if not len(blocked):
-                return self.checked(direction)
+                trial = self.checked(direction)
+                return trial and self.simplified(trial)
             self.features = np.setdiff1d(self.features, blocked)
         return None
 
-    def checked(self, direction: np.ndarray) -> tuple[np.ndarray, Counts] | None:
+    def if_separating(self, direction: np.ndarray) -> Trial | None:
+        """Return the trial of a direction's usable entries, if it separates."""
+        direction = self.on_features(direction)
+        trial = self.checked(np.where(self.leaves_bounds(direction), 0, direction))
+        return trial if trial and not trial.counts.lowered_candidates else None
+
+    def checked(self, direction: np.ndarray) -> Trial | None:
         if not direction.any():
             return None
         counts = self.count(direction)
-        return (direction, counts) if counts.raised and not counts.lowered_held else None
+        return Trial(direction, counts) if counts.raised and not counts.lowered_held else None
 
     def on_features(self, coef: np.ndarray) -> np.ndarray:
         """Return `coef` with zeros outside the usable features and the intercept."""
@@ -140,6 +153,8 @@ class Search:
         return Penalty.on_features(len(self.features), 0, 0)
 
     def fits_in_a_matrix(self) -> bool:
+        if self.loss.n_wide:  # a table, whose columns are not copied
+            return self.loss.columns(self.features).has_arrowhead
         return self.loss.n_outputs * (len(self.features) + 1) <= HESSIAN_LIMIT
 
     def is_determined(self, held: HessianOperator, is_used: np.ndarray) -> bool:
@@ -147,11 +162,17 @@ class Search:
         if not self.fits_in_a_matrix():
             return False
         n_terms = SCREEN_TERMS_PER_COEFFICIENT * self.loss.n_outputs * (len(self.features) + 1)
-        matrix = with_ridge(held.columns(self.features).matrix(n_terms, lower_bound=True), self.unpenalised())
-        is_unseen = matrix.diagonal() <= 2 * LEAST_CURVATURE
-        if (is_unseen & np.tile(is_used[np.append(self.features, -1)], self.loss.n_outputs)).any():
+        schur = self.eliminated(held.columns(self.features), n_terms)
+        is_used = is_used[np.append(self.features, -1)]
+        is_unseen = schur.loss_diagonal.max(axis=0) <= LEAST_CURVATURE
+        if (is_unseen & is_used).any() or (
+            schur.basis.is_null.any(axis=1) & is_used[schur.levels[:, 0]]
+        ).any():
             return False
-        return is_reliable(cholesky(matrix), matrix.diagonal())
+        return is_reliable(cholesky(schur.matrix, diagonal=schur.original_diagonal), schur.original_diagonal)
+
+    def eliminated(self, gram: HessianOperator, n_terms: float = np.inf) -> SchurComplement:
+        return SchurComplement.without_penalty(gram, self.loss.centre[self.features], n_terms)
 
     def projected(self, held: HessianOperator, held_diagonal: np.ndarray, is_used: np.ndarray) -> np.ndarray:
         """Return the direction that changes no held contest, and has leads nearest to the model's.
@@ -185,10 +206,9 @@ class Search:
         """Return the function that solves gram·x = b, for a Gram matrix over the usable features."""
         penalty = self.unpenalised()
         if self.fits_in_a_matrix():
-            matrix = with_ridge(gram.matrix(), penalty)
-            exact = ExactHessian(gram, self.loss.centre[self.features], 1.0)
-            factor = refined_factor(matrix, np.arange(len(matrix)), penalty, exact)
-            return lambda vector: factor.solve(vector.ravel()).reshape(vector.shape)
+            schur = self.eliminated(gram)
+            factor = schur.refined_factor()
+            return lambda vector: schur.solve(factor, vector.ravel()).reshape(vector.shape)
 
         is_whole = len(self.features) == self.loss.n_features
         preconditioner = Preconditioner(
@@ -204,15 +224,18 @@ class Search:
 
         return solve
 
-    def simplified(self, direction: np.ndarray, counts: Counts) -> np.ndarray:
-        """Return the direction in its 1, 2, 4, … most influential features, if they separate as much."""
+    def simplified(self, trial: Trial) -> Trial:
+        """Keep a direction's 1, 2, 4, … most influential features, if they separate as much."""
+        direction, counts = trial
+        if counts.lowered_candidates:
+            return trial
         influence = np.abs(direction).max(axis=0) * self.loss.column_bounds
         ranked = np.argsort(-influence[:-1])
         n_kept = 1
-        while n_kept < np.count_nonzero(influence[:-1]):
+        while n_kept < min(int(np.count_nonzero(influence[:-1])), MOST_SIMPLIFIED):
             simpler = direction.copy("K")
             simpler[:, ranked[n_kept:]] = 0
             if self.count(simpler) == counts:
-                return simpler
+                return Trial(simpler, counts)
             n_kept *= 2
-        return direction
+        return trial

@@ -8,7 +8,8 @@ followed by a line search. With an L1 penalty or bounds this is the proximal New
 Saunders, "Proximal Newton-Type Methods for Minimizing Composite Functions" (2014).
 
 The method turns to a dearer Hessian only when a cheaper one fails: from a sample to all the rows, and from a
-damped factor to a refined one. Its certificates are those of `certificates/decrement.py`.
+damped factor to a refined one. Its certificates are those of `certificates/decrement.py`. A factor of many
+levels is eliminated first, as in `subproblem/schur.py`, if the plan says so.
 """
 
 from dataclasses import dataclass
@@ -17,17 +18,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastlogreg.objective.accurate_gradient import accurate_gradient
+from fastlogreg.objective.accurate_gradient import accurate_gradient, summing_to_zero
 from fastlogreg.objective.penalised_loss import Point, smooth_gradient
 from fastlogreg.solvers.certificates.bound import SELF_CONCORDANCE_RADIUS, Certificate, move_bound
 from fastlogreg.solvers.certificates.decrement import decrement_certificate, unsolved_gap
 from fastlogreg.solvers.methods.line_search import LineSearchRun, cancellation_noise
 from fastlogreg.solvers.methods.protocol import Assessment, Start, Task
 from fastlogreg.solvers.methods.sampled_hessian import SampledHessian
-from fastlogreg.solvers.subproblem.cholesky import with_ridge
-from fastlogreg.solvers.subproblem.explicit import Solution, solve_explicitly
-from fastlogreg.solvers.subproblem.precise import solve_precisely
-from fastlogreg.solvers.subproblem.refined_factor import ExactHessian
+from fastlogreg.solvers.subproblem.explicit import Solution
+from fastlogreg.solvers.subproblem.newton_system import (
+    EliminatedSystem,
+    NewtonSystem,
+    SweptSystem,
+    SystemKind,
+    WholeSystem,
+)
 from fastlogreg.solvers.tolerance import ROUND_OFF
 
 # A Hessian is reused if the next gap is forecast to be this many times smaller than it need be.
@@ -48,7 +53,7 @@ SETTLED_MOVE = 1e-8
 @dataclass(frozen=True)
 class NewtonCholesky:
     n_terms: float = np.inf  # in the sample that chooses steps
-    by_coordinates: bool = False  # whether even a smooth subproblem is solved by coordinate descent
+    system: SystemKind = WholeSystem
     reuse: bool = False  # whether the exact Hessian is dear enough to serve the last point too
     certify_from_sample: bool = True  # which leaves no dual point for a working set
     most_cuts: float = np.inf
@@ -61,7 +66,7 @@ class KeptHessian(NamedTuple):
     """An exact Hessian that is forecast to certify the next point."""
 
     point: Point
-    matrix: np.ndarray
+    system: NewtonSystem
 
 
 class NewtonCholeskyRun(LineSearchRun):
@@ -69,11 +74,11 @@ class NewtonCholeskyRun(LineSearchRun):
         self.with_matrix = not task.objective.loss.in_memory
         super().__init__(task, start, method.most_cuts)
         self.method = method
-        self.by_coordinates = method.by_coordinates or not self.penalty.is_smooth
+        self.by_coordinates = method.system is SweptSystem or not self.penalty.is_smooth
         self.name = "cd" if self.by_coordinates else "newton"
         self.sample = None
         if method.n_terms < np.inf:
-            self.sample = SampledHessian(self.objective, method.n_terms, self.by_coordinates)
+            self.sample = SampledHessian(self.objective, method.system, method.n_terms, self.by_coordinates)
         self.sample_margin = SAMPLE_MARGIN
         self.kept: KeptHessian | None = None
         self.used_kept = False  # for the last step
@@ -110,13 +115,10 @@ class NewtonCholeskyRun(LineSearchRun):
             self.step = np.where(np.abs(self.step) * self.loss.column_bounds > SETTLED_MOVE, self.step, 0)
         return assessment
 
-    def solve(self, matrix: np.ndarray, gradient: np.ndarray) -> Solution:
-        return solve_explicitly(
-            matrix, gradient, self.coef, self.penalty, self.loss.is_compiled, self.by_coordinates
+    def unsolved(self, system: NewtonSystem, gradient: np.ndarray, solution: Solution) -> float:
+        return unsolved_gap(
+            self.penalty, self.coef, self.value, gradient, system.product, system.diagonal, solution
         )
-
-    def unsolved(self, matrix: np.ndarray, gradient: np.ndarray, solution: Solution) -> float:
-        return unsolved_gap(self.penalty, self.coef, self.value, gradient, matrix, solution)
 
     def certify(
         self, solution: Solution, unsolved: float, curvature_coef: np.ndarray | None, scale: float = 1.0
@@ -127,40 +129,46 @@ class NewtonCholeskyRun(LineSearchRun):
         )
 
     def from_all_rows(self, gradient: np.ndarray, allowed_gap: float) -> Assessment:
-        matrix = with_ridge(self.point.loss.hessian.matrix(), self.penalty)
-        solution = self.solve(matrix, gradient)
+        system = self.method.system(self.objective, self.point)
+        if self.saturated and self.loss.n_outputs > 1:
+            self.move_to(self.point.with_gradient(summing_to_zero(self.point.loss.gradient, system.diagonal)))
+            gradient = smooth_gradient(self.point, self.penalty)
+        solution = system.solve(gradient, self.coef)
         gap = 2 * solution.decrease
         unsolved = 0.0
         if self.certified and (gap <= allowed_gap or self.is_precise or self.n_assessments > SLOW_AFTER):
-            unsolved = self.unsolved(matrix, gradient, solution)
+            unsolved = self.unsolved(system, gradient, solution)
             # What a damped solve leaves matters if it spoils the certificate, or is most of the gap.
             tolerated = allowed_gap - gap if gap <= allowed_gap else gap
-            if unsolved > (0 if self.is_precise else tolerated):
-                solution = self.solve_precisely(matrix)
+            if unsolved > (0 if self.is_precise else tolerated) and (precise := self.solve_precisely(system)):
+                solution = precise
                 unsolved = 0.0 if solution.solved else np.inf
                 gap = 2 * solution.decrease
         certificate = None
         if self.certified and gap <= allowed_gap:
             certificate = self.certify(solution, unsolved, self.coef)
         elif self.method.reuse and not self.is_precise and self.will_certify_next(solution, allowed_gap):
-            self.kept = KeptHessian(self.point, matrix)
+            self.kept = KeptHessian(self.point, system)
             self.with_matrix = False
         self.last_gap = gap
         return Assessment(gap, solution.step, certificate)
 
-    def solve_precisely(self, matrix: np.ndarray) -> Solution:
-        """Solve for the step where the matrix's own factor cannot be believed."""
-        loss = self.loss
+    def solve_precisely(self, system: NewtonSystem) -> Solution | None:
+        """Solve for the step where the system's own factor cannot be believed.
+
+        If the system has no way to, the next step gets one more chance, and then the method gives up.
+        """
+        was_precise = self.is_precise
         self.is_precise = True
-        self.noise = cancellation_noise(
-            self.coef, matrix.diagonal().reshape(self.coef.shape), loss.mean_weight
-        )
-        gradient = loss.total(partial(accurate_gradient, self.coef, None))
-        self.move_to(self.point.with_gradient(gradient))
-        exact = ExactHessian(self.point.loss.hessian, loss.centre, self.value)
-        return solve_precisely(
-            matrix, smooth_gradient(self.point, self.penalty), self.coef, self.penalty, exact
-        )
+        self.noise = cancellation_noise(self.coef, system.diagonal, self.loss.mean_weight)
+        features = system.dense_features
+        columns = slice(None) if features is None else np.append(features, -1)
+        gradient = self.point.loss.gradient.copy("K")
+        gradient[:, columns] = self.loss.total(partial(accurate_gradient, self.coef, features))
+        self.move_to(self.point.with_gradient(summing_to_zero(gradient, system.diagonal)))
+        solution = system.solve_precisely(self.point)
+        self.exhausted |= solution is None and was_precise
+        return solution
 
     def will_certify_next(self, solution: Solution, allowed_gap: float) -> bool:
         """Forecast the next gap by quadratic convergence; warily out of core, where a miss costs a pass."""
@@ -184,8 +192,8 @@ class NewtonCholeskyRun(LineSearchRun):
         if not move <= SELF_CONCORDANCE_RADIUS:
             return None
         scale = np.exp(-move)
-        lower_bound = scale * kept.matrix
-        solution = self.solve(lower_bound, gradient)
+        lower_bound = kept.system.scaled(scale)
+        solution = lower_bound.solve(gradient, self.coef)
         gap = 2 * solution.decrease
         if gap <= allowed_gap and not self.certified:
             return Assessment(gap, solution.step)
@@ -201,7 +209,7 @@ class NewtonCholeskyRun(LineSearchRun):
         if self.loss.in_memory or is_last:
             return None
         self.used_kept = True  # out of core, a new Hessian would cost a pass of its own
-        return Assessment(gap, self.solve(kept.matrix, gradient).step)
+        return Assessment(gap, kept.system.solve(gradient, self.coef).step)
 
     def terms_to_certify(self, sample: SampledHessian, step: np.ndarray, closeness: float) -> float:
         """Return the size of a certifying sample, where the gap is `closeness` times the allowed one.
@@ -224,11 +232,14 @@ class NewtonCholeskyRun(LineSearchRun):
         """Step by a sample, and certify by another that is not reweighted. None calls for all the rows."""
         loss = self.loss
         step, gap = sample.step(self.point, gradient, allowed_gap)
-        if self.certified and self.n_assessments > SLOW_AFTER and sample.is_singular():
+        # A sample of nested factors can miss the few rows that tell them apart, and then steps far astray.
+        is_suspect = self.n_assessments > SLOW_AFTER or self.method.system is EliminatedSystem
+        if self.certified and is_suspect and sample.system.is_singular():
             return None
         if not (self.certified and gap <= allowed_gap):
             return Assessment(gap, step)
-        if not self.method.certify_from_sample:
+        # A sample's certificate has no final step, which a fit to round-off should not go without.
+        if not self.method.certify_from_sample or allowed_gap <= ROUND_OFF * self.value:
             return None
 
         closeness = gap / (allowed_gap or 1)
@@ -238,10 +249,12 @@ class NewtonCholeskyRun(LineSearchRun):
             return Assessment(gap, step)
         if n_terms > loss.n_terms / 2:
             return None
-        self.sample_margin *= SAMPLE_GROWTH
-        lower_bound = with_ridge(self.point.loss.hessian.matrix(n_terms, lower_bound=True), self.penalty)
-        solution = self.solve(lower_bound, gradient)
+        lower_bound = self.method.system(self.objective, self.point, n_terms, lower_bound=True)
+        solution = lower_bound.solve(gradient, self.coef)
         certificate = self.certify(solution, self.unsolved(lower_bound, gradient, solution), None)
+        # What a damped solve leaves is not the sample's fault, and shrinks with the next step.
+        if not (certificate and 2 * solution.decrease <= allowed_gap and closeness > FAR_WITHIN):
+            self.sample_margin *= SAMPLE_GROWTH
         if is_last and not (certificate and certificate.gap <= allowed_gap):
             return None
         return Assessment(gap, step, certificate)

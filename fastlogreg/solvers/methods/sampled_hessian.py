@@ -12,9 +12,13 @@ import numpy as np
 
 from fastlogreg.deferred import blas
 from fastlogreg.objective.penalised_loss import Objective, Point
-from fastlogreg.solvers.subproblem.cholesky import cholesky, is_reliable, solve_factored, with_ridge
 from fastlogreg.solvers.subproblem.explicit import solve_by_coordinates
 from fastlogreg.solvers.subproblem.lbfgs_memory import LbfgsMemory
+from fastlogreg.solvers.subproblem.newton_system import (
+    NewtonSystem,
+    SystemKind,
+    WholeSystem,
+)
 
 # A sample is drawn afresh when a step leaves more of the gap than a fresh one would, within these fractions.
 GOOD_PROGRESS = 0.01
@@ -37,9 +41,11 @@ class Iterate(NamedTuple):
 
 
 class SampledHessian:
-    matrix: np.ndarray
+    system: NewtonSystem
 
-    def __init__(self, objective: Objective, n_terms: float, by_coordinates: bool) -> None:
+    def __init__(self, objective: Objective, kind: SystemKind, n_terms: float, by_coordinates: bool) -> None:
+        self.objective = objective
+        self.kind = kind
         self.loss, self.penalty = objective
         self.n_terms = n_terms
         self.by_coordinates = by_coordinates
@@ -68,22 +74,24 @@ class SampledHessian:
         return step, gap
 
     def draw(self, point: Point) -> None:
-        self.matrix = with_ridge(point.loss.hessian.matrix(self.n_terms), self.penalty)
+        self.system = self.kind(self.objective, point, self.n_terms)
         self.memory = LbfgsMemory()
-        if not self.by_coordinates:
-            self.factor = cholesky(self.matrix)
-
-    def is_singular(self) -> bool:
-        return not is_reliable(cholesky(self.matrix), self.matrix.diagonal())
 
     def solve(self, point: Point, gradient: np.ndarray) -> tuple[np.ndarray, float]:
-        if self.by_coordinates:
+        system = self.system
+        if not self.by_coordinates:
+            step = self.memory.step(gradient.ravel(), partial(self.apply_inverse, point.coef))
+            return step.reshape(gradient.shape), -float(step @ gradient.ravel())
+        if isinstance(system, WholeSystem):
             solution = solve_by_coordinates(
-                self.matrix, gradient, point.coef, self.penalty, is_compiled=True, remainder=REMAINDER
+                system.matrix, gradient, point.coef, self.penalty, True, REMAINDER
             )
-            return solution.step, 2 * solution.decrease
-        step = self.memory.step(gradient.ravel(), partial(solve_factored, self.factor))
-        return step.reshape(gradient.shape), -float(step @ gradient.ravel())
+        else:
+            solution = system.solve(gradient, point.coef)
+        return solution.step, 2 * solution.decrease
+
+    def apply_inverse(self, coef: np.ndarray, vector: np.ndarray) -> np.ndarray:
+        return self.system.solve(-vector.reshape(coef.shape), coef).step.ravel()
 
     def update(self, point: Point, gradient: np.ndarray, last: Iterate) -> bool:
         """Make the Hessian agree with the last change of gradient. Return False if the two disagree badly."""
@@ -91,7 +99,7 @@ class SampledHessian:
         change = (gradient - last.gradient).ravel()
         curvature = move @ change
         if self.by_coordinates:
-            product = self.matrix @ move
+            product = np.ravel(self.system.product(move.reshape(gradient.shape)))  # type: ignore[arg-type]
             expected = move @ product
         else:  # the move lies along the last step, so its curvature follows from that step's decrement
             expected = (move @ last.gradient.ravel()) ** 2 / (last.estimated_gap or np.inf)
@@ -99,7 +107,10 @@ class SampledHessian:
             return False
         if not self.by_coordinates:
             return self.memory.add(move, change)
+        if not isinstance(self.system, WholeSystem):  # an update would tie the levels together
+            return True
         # Coordinate descent needs the matrix itself, so that gets the BFGS update.
-        blas.dger(1 / curvature, change, change, a=self.matrix.T, overwrite_a=True)
-        blas.dger(-1 / expected, product, product, a=self.matrix.T, overwrite_a=True)
-        return bool((self.matrix.diagonal() > 0).all())
+        matrix = self.system.matrix
+        blas.dger(1 / curvature, change, change, a=matrix.T, overwrite_a=True)
+        blas.dger(-1 / expected, product, product, a=matrix.T, overwrite_a=True)
+        return bool((matrix.diagonal() > 0).all())

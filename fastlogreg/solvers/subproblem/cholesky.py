@@ -31,23 +31,29 @@ def with_ridge(hessian: np.ndarray, penalty: Penalty) -> np.ndarray:
     return hessian
 
 
-def ridge_product(matrix: np.ndarray, penalty: Penalty, directions: np.ndarray) -> np.ndarray:
-    """Multiply directions, each outputs × columns, by what `with_ridge` added to make `matrix`."""
+def ridge_product(diagonal: np.ndarray, penalty: Penalty, directions: np.ndarray) -> np.ndarray:
+    """Multiply directions, each outputs × columns, by what `with_ridge` added to make this `diagonal`."""
     products = (penalty.l2 + LEAST_CURVATURE) * directions
     n_outputs = directions.shape[-2]
     if n_outputs > 1:
-        mean_diagonal = matrix.diagonal().reshape(n_outputs, -1).mean(axis=0)
+        mean_diagonal = diagonal.reshape(n_outputs, -1).mean(axis=0)
         shift_curvature = np.maximum(mean_diagonal - penalty.l2, 0) / (n_outputs + 1)
         products += np.where(penalty.smooth_columns, shift_curvature, 0) * directions.sum(-2, keepdims=True)
     return products
 
 
-def cholesky(matrix: np.ndarray, least_damping: float = LEAST_DAMPING) -> np.ndarray:
-    """Return the lower factor, damped as little as will do. Its upper triangle is undefined."""
+def cholesky(
+    matrix: np.ndarray, least_damping: float = LEAST_DAMPING, diagonal: np.ndarray | None = None
+) -> np.ndarray:
+    """Return the lower factor, damped as little as will do. Its upper triangle is undefined.
+
+    Damping is relative to `diagonal`, or else to the matrix's own.
+    """
+    diagonal = matrix.diagonal() if diagonal is None else diagonal
     damping = least_damping
     while True:
         damped = matrix.copy()
-        damped.reshape(-1)[:: len(matrix) + 1] *= 1 + damping
+        damped.reshape(-1)[:: len(matrix) + 1] += damping * diagonal
         if factor_in_place(damped.T):
             return damped.T
         if damping > 1:

@@ -41,18 +41,21 @@ def solve_explicitly(
     coef: np.ndarray,
     penalty: Penalty,
     is_compiled: bool,
-    by_coordinates: bool = False,
 ) -> Solution:
     """Solve the subproblem from the matrix alone. Nearly collinear columns are damped.
 
     `is_compiled` is the loss's, and says whether kernels may be used.
     """
-    if by_coordinates or not penalty.is_smooth:
+    if not penalty.is_smooth:
         return solve_by_coordinates(matrix, gradient, coef, penalty, is_compiled)
-    factor = cholesky(matrix)
+    return solve_from_factor(cholesky(matrix), matrix.diagonal(), gradient)
+
+
+def solve_from_factor(factor: np.ndarray, diagonal: np.ndarray, gradient: np.ndarray) -> Solution:
+    """Return d = −H⁻¹g, given the damped factor and the diagonal of H."""
     descent = -gradient.ravel()
     step = solve_factored(factor, descent)
-    return Solution(step.reshape(coef.shape), float(step @ descent) / 2, True, (factor, matrix.diagonal()))
+    return Solution(step.reshape(gradient.shape), float(step @ descent) / 2, True, (factor, diagonal))
 
 
 def solve_by_coordinates(

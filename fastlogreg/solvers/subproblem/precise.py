@@ -137,5 +137,5 @@ class ActiveSet:
             [at_low, at_high, is_free], [low, high, np.clip(self.start + self.step, low, high)], self.x
         )
         self.loss_gradient = self.loss_gradient + self.hessian.operator.product(change)
-        self.loss_gradient += ridge_product(self.matrix, penalty, change) - penalty.l2 * change
+        self.loss_gradient += ridge_product(self.matrix.diagonal(), penalty, change) - penalty.l2 * change
         return gain, bool((at_low | at_high).any())

@@ -39,13 +39,21 @@ TAKES_PART = 100
 L1_AS_RIDGE = 1e-10
 
 
-@dataclass(frozen=True)
+@dataclass
 class ExactHessian:
     """A Hessian's operator, with what is needed to tell its small curvatures from round-off."""
 
     operator: HessianOperator
     centre: np.ndarray  # of the features
     value: float  # of the objective
+
+    def project(self, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return `HessianOperator.project`."""
+        return self.operator.project(directions)
+
+    def diagonal_before_elimination(self, matrix: np.ndarray) -> np.ndarray:
+        """Return the diagonal that the matrix had before anything was subtracted from it."""
+        return matrix.diagonal()
 
 
 class RefinedFactor(NamedTuple):
@@ -67,7 +75,8 @@ class RefinedFactor(NamedTuple):
 
     def solve(self, vector: np.ndarray) -> np.ndarray:
         solution = np.zeros(len(vector))
-        solution[self.order] = solve_factored(self.lower, vector[self.order])
+        if len(self.order):
+            solution[self.order] = solve_factored(self.lower, vector[self.order])
         return solution
 
 
@@ -77,7 +86,7 @@ def refined_factor(
     """Factor the part at `coordinates` of `matrix`, which is the Hessian after `with_ridge`."""
     elimination = Elimination(matrix, coordinates, penalty, hessian)
     schur = matrix[np.ix_(coordinates, coordinates)]
-    elimination.accept(schur, *reliable_pivots(schur, schur.diagonal()))
+    elimination.accept(schur, *reliable_pivots(schur, elimination.diagonal[coordinates]))
     is_reliable = True
     for rounds_left in range(MOST_ROUNDS, 0, -1):
         if elimination.n_accepted == len(coordinates):
@@ -106,13 +115,20 @@ def reliable_pivots(matrix: np.ndarray, diagonal: np.ndarray) -> tuple[np.ndarra
     return pivots - 1, rank
 
 
+def solve_upper(upper: np.ndarray, right_sides: np.ndarray, trans: str = "N") -> np.ndarray:
+    """Solve with a triangular matrix that may be empty, which SciPy 1.13 refuses."""
+    return (
+        linalg.solve_triangular(upper, right_sides, trans, check_finite=False) if len(upper) else right_sides
+    )
+
+
 class Elimination:
     """The rows of R so far. Its columns follow `order`, in which the accepted coordinates come first."""
 
     def __init__(
         self, matrix: np.ndarray, coordinates: np.ndarray, penalty: Penalty, hessian: ExactHessian
     ) -> None:
-        self.matrix = matrix
+        self.diagonal = hessian.diagonal_before_elimination(matrix)
         self.penalty = penalty
         self.hessian = hessian
         self.order = coordinates.copy()
@@ -123,7 +139,7 @@ class Elimination:
         self.shape = n_outputs, len(penalty.l2)
         self.l1_ridge = L1_AS_RIDGE * np.tile(penalty.l1**2, n_outputs) / (hessian.value or 1)
         self.is_penalised = np.tile(penalty.l1 + penalty.l2 > 0, n_outputs)
-        diagonal = matrix.diagonal().reshape(self.shape)
+        diagonal = self.diagonal.reshape(self.shape)
         self.norms = np.sqrt(diagonal).ravel()
         self.uncentred_norms = np.sqrt(
             diagonal + diagonal[:, -1:] * np.append(hessian.centre, 0) ** 2
@@ -149,15 +165,13 @@ class Elimination:
         """Return the direction v of each pending coordinate, as rows over all coordinates."""
         n = self.n_accepted
         pending = self.order[n:]
-        directions = np.zeros((len(pending), len(self.matrix)))
-        directions[:, self.order[:n]] = -linalg.solve_triangular(
-            self.R[:n, :n], self.R[:n, n:], check_finite=False
-        ).T
+        directions = np.zeros((len(pending), len(self.diagonal)))
+        directions[:, self.order[:n]] = -solve_upper(self.R[:n, :n], self.R[:n, n:]).T
         directions[np.arange(len(pending)), pending] = 1
         return directions
 
     def penalty_products(self, directions: np.ndarray) -> np.ndarray:
-        products = ridge_product(self.matrix, self.penalty, directions.reshape(-1, *self.shape))
+        products = ridge_product(self.diagonal, self.penalty, directions.reshape(-1, *self.shape))
         return products.reshape(directions.shape) + self.l1_ridge * directions
 
     def round_off(self, directions: np.ndarray) -> np.ndarray:
@@ -171,14 +185,12 @@ class Elimination:
         """
         n = self.n_accepted
         directions = self.directions()
-        products, curvatures = self.hessian.operator.project(directions)
+        products, curvatures = self.hessian.project(directions)
         from_penalty = self.penalty_products(directions)
         products += from_penalty
         curvatures += directions @ from_penalty.T
         # Round-off left each direction with a part along the accepted coordinates, which is now taken out.
-        overlap = linalg.solve_triangular(
-            self.R[:n, :n], products[:, self.order[:n]].T, "T", check_finite=False
-        )
+        overlap = solve_upper(self.R[:n, :n], products[:, self.order[:n]].T, "T")
         self.R[:n, n:] += overlap
         removed = overlap.T @ overlap
 

@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -13,11 +13,18 @@ import numpy as np
 
 from fastlogreg.caching import cached_property
 from fastlogreg.deferred import is_sparse_matrix
+from fastlogreg.frames.column_threads import map_columns
 from fastlogreg.inputs.containers import as_array
+from fastlogreg.kernels.arguments import FIELD_DTYPES
 
 # A categorical column: each row's index into a list of values. As read from a table, the list starts with
 # None, for missing values, and may hold repeated or unused values.
 Factors = tuple[np.ndarray, list[Any]]
+
+# A chunk of this many cells stays in cache.
+CHUNK_CELLS = 500_000
+# A chunk of fewer rows would not repay a copy for each column.
+_MIN_CHUNK_ROWS = 4000
 
 
 class Kind(Enum):
@@ -33,10 +40,14 @@ class Kind(Enum):
 class Table(ABC):
     """Gives access to columns by position, whatever library holds them."""
 
+    is_for_fit = False  # if so, the numbers of a large table are not copied into one block
+    n_jobs: int | None = 1
+
     def __init__(self, native: Any, names: list[Any]) -> None:
         self.native = native
         self.names = names
         self.n_rows = len(native)
+        self._factors: dict[int, Factors] = {}
 
     @property
     def is_named(self) -> bool:
@@ -51,6 +62,14 @@ class Table(ABC):
     def numbers(self, positions: Sequence[int]) -> np.ndarray:
         """Return these columns as one float block, with NaN for missing values. It may be a view."""
 
+    def is_one_block(self, positions: Sequence[int]) -> bool:
+        """Return True if reading these columns by `chunks` would save no copy."""
+        return True
+
+    def chunks(self, position: int) -> list[np.ndarray]:
+        """Return a numeric column in pieces that `as_chunk` accepts, copying as little as possible."""
+        return [self.numbers([position])[:, 0]]
+
     def row_chunks(self, positions: Sequence[int]) -> Iterable[np.ndarray]:
         """Return `numbers` in chunks of rows, if that saves a full copy. Each may overwrite the last."""
         return [self.numbers(positions)]
@@ -59,6 +78,17 @@ class Table(ABC):
     def factorize(self, position: int) -> Factors:
         """Return the column as codes and the values that they stand for."""
 
+    def factors(self, positions: Sequence[int]) -> list[Factors]:
+        """Return `factorize` of each column, in the narrowest codes. No column is coded twice."""
+        new = [position for position in positions if position not in self._factors]
+        found = map_columns(self._narrow_factors, new, self.n_rows * len(new), self.n_jobs)
+        self._factors.update(zip(new, found, strict=True))
+        return [self._factors[position] for position in positions]
+
+    def _narrow_factors(self, position: int) -> Factors:
+        codes, values = self.factorize(position)
+        return codes.astype(np.min_scalar_type(len(values)), copy=False), values
+
     def declared_order(self, position: int) -> list[Any]:
         """Return a column's categories in the order that the user gave them, or nothing if there is none."""
         return []
@@ -66,6 +96,33 @@ class Table(ABC):
     @abstractmethod
     def rows(self, positions: Sequence[int]) -> Iterable[Sequence[Any]]:
         """Return these columns as rows of Python values, which is quickest for very few rows."""
+
+
+def as_chunk(values: np.ndarray) -> np.ndarray:
+    """Return the numbers as they are, if kernels can read their dtype, and otherwise as float64."""
+    return values if values.dtype in FIELD_DTYPES or values.dtype == bool else values.astype(np.float64)
+
+
+def chunk_rows(n_columns: int) -> int:
+    """Return the number of rows in a chunk of this width."""
+    return max(_MIN_CHUNK_ROWS, CHUNK_CELLS // n_columns)
+
+
+def stack_in_chunks(columns: list[np.ndarray]) -> Iterator[np.ndarray]:
+    """Yield the columns side by side, a chunk of rows at a time, in one reused buffer."""
+    n_rows = len(columns[0])
+    step = chunk_rows(len(columns))
+    block = np.empty((len(columns), min(step, n_rows)))
+    for start in range(0, n_rows, step):
+        parts = [column[start : start + step] for column in columns]
+        yield np.stack(parts, out=block[:, : len(parts[0])]).T
+
+
+def counted_from_one(codes: np.ndarray, n_values: int) -> np.ndarray:
+    """Return codes from −1 up as codes from 0 up, in the narrowest dtype that holds them."""
+    counted = codes.astype(np.min_scalar_type(n_values + 1))
+    counted += 1
+    return counted
 
 
 def kind_of_types(types: set[type]) -> Kind:
@@ -132,6 +189,13 @@ class ArrayTable(Table):
         is_every_column = positions == list(range(len(self.names)))
         block = self._array if is_every_column else self._array[:, positions]
         return block if block.dtype == np.float32 else block.astype(np.float64, copy=False)
+
+    def is_one_block(self, positions: Sequence[int]) -> bool:
+        is_every_column = len(positions) == len(self.names)
+        return self.native.dtype == object or (is_every_column and self.native.dtype.char in "fd")
+
+    def chunks(self, position: int) -> list[np.ndarray]:
+        return [as_chunk(self.native[:, position])]
 
     def factorize(self, position: int) -> Factors:
         return factorize_objects(self._array[:, position].tolist())

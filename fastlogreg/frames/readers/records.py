@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastlogreg.frames.base_table import ArrayTable, Factors, Kind, Table
+from fastlogreg.frames.readers.base_table import ArrayTable, Factors, Kind, Table
 from fastlogreg.messages import RowError
 
 
