@@ -1,7 +1,6 @@
 """Paths and cross-validation on a wide sparse matrix whose columns are mostly empty."""
 
 import pickle
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import make_data
 
+from bench.measure import peak_bytes
 from fastlogreg import ConvergenceWarning, LogisticRegressionCV, load, regularization_path
 
 USED = np.array([3, 70, 900, 2500, 4000, 5999])
@@ -17,15 +17,6 @@ USED = np.array([3, 70, 900, 2500, 4000, 5999])
 def hashed(X, width=6000):
     X = sp.csr_array(X)
     return sp.csr_array((X.data, USED[X.indices], X.indptr), (X.shape[0], width))
-
-
-def peak_bytes(call):
-    tracemalloc.start()
-    try:
-        call()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(
@@ -79,8 +70,8 @@ def test_memory_is_a_few_vectors_of_the_full_width(l1_ratio):
     X, y = make_data(200, density=0.5)
     model = LogisticRegressionCV(l1_ratios=[l1_ratio]).fit(hashed(X), y)  # which loads the kernels
     width = 2**21
-    assert peak_bytes(lambda: model.fit(hashed(X, width), y)) < 6 * 8 * width
-    assert peak_bytes(lambda: regularization_path(hashed(X, width), y, l1_ratio)) < 6 * 8 * width
+    assert peak_bytes(lambda: model.fit(hashed(X, width), y))[0] < 6 * 8 * width
+    assert peak_bytes(lambda: regularization_path(hashed(X, width), y, l1_ratio))[0] < 6 * 8 * width
 
 
 def test_paths_that_are_too_large_are_refused_before_they_are_allocated():
@@ -90,7 +81,7 @@ def test_paths_that_are_too_large_are_refused_before_they_are_allocated():
         with pytest.raises(ValueError, match="fewer values of C"):
             LogisticRegressionCV(Cs=100_000, l1_ratios=np.zeros(5)).fit(X, y)
 
-    assert peak_bytes(fit) < 10**8
+    assert peak_bytes(fit)[0] < 10**8
     X, y = make_data(60, density=0.5)
     model = LogisticRegressionCV(Cs=np.ones(300), cv=2).fit(hashed(X, 2**23), y)
     with pytest.raises(ValueError, match="used_coefs_paths_"):

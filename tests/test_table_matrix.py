@@ -1,7 +1,5 @@
 """Frames are read where they lie, in any mix of dtypes and chunks, by one set of kernels."""
 
-import tracemalloc
-
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -10,6 +8,7 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
 
+from bench import measure
 from fastlogreg import Encoder, LogisticRegression, LogisticRegressionCV, kernels
 from fastlogreg.design.encoded_table import EncodedTable
 from fastlogreg.frames import columns
@@ -52,7 +51,7 @@ LIBRARIES = {
 
 @pytest.fixture(autouse=True)
 def in_place(monkeypatch, compiled):
-    """Treat every table as large, and forbid the copies that it would once have become."""
+    """Treat every table as large, and forbid its copy as CSR or as an array."""
     monkeypatch.setattr(columns, "_MOST_COPIED_CELLS", 0)
     monkeypatch.setattr(EncodedTable, "tocsr", None)
     monkeypatch.setattr(EncodedTable, "toarray", None)
@@ -142,12 +141,8 @@ def test_cross_validation_equals_that_of_the_matrix(l1_ratio):
 
 
 def peak_bytes(function):
-    function()
-    tracemalloc.start()
-    function()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return peak
+    function()  # which may compile
+    return measure.peak_bytes(function)[0]
 
 
 def test_a_frame_takes_little_memory_beside_itself():

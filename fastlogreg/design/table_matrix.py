@@ -86,7 +86,7 @@ class TableMatrix(CompiledMatrix):
         ]
         if wide_count(map(len, levels)):
             self.wide_features = levels[0]
-        self.number_columns = np.array([field.column for field in X.numbers], np.intp)
+        number_columns = np.array([field.column for field in X.numbers], np.intp)
         self.sink = sum(map(len, levels))
         # Gram matrices have one column for the wide factor, and add to the numbers' in aligned vectors.
         self.n_left_out = max(0, len(self.wide_features) - 1)
@@ -94,7 +94,7 @@ class TableMatrix(CompiledMatrix):
         self.n_number_lines = kernels.simd.padded(len(X.numbers) + 1)
         # The position of each column's coefficient in the kernels' layout, and last the intercept's.
         self.positions = np.empty(self.n_features + 1, np.intp)
-        packed = np.concatenate([*levels, self.number_columns, [self.n_features]])
+        packed = np.concatenate([*levels, number_columns, [self.n_features]])
         self.positions[packed] = np.r_[
             : self.sink, self.first_number : self.first_number + len(X.numbers) + 1
         ]

@@ -11,7 +11,7 @@ from fastlogreg.estimators.classifier import STREAM_STATE, is_learned
 from fastlogreg.estimators.cross_validation import LogisticRegressionCV
 from fastlogreg.estimators.logistic import LogisticRegression
 from fastlogreg.storage import model_file
-from fastlogreg.storage.arrays import count_entries
+from fastlogreg.storage.array_members import count_entries
 from fastlogreg.storage.values import COPIED_ENTRIES_PER_BYTE, are_numeric
 
 MODELS = {kind.__name__: kind for kind in (LogisticRegression, LogisticRegressionCV)}

@@ -348,7 +348,7 @@ class MemoryHessian(HessianOperator):
 
     def project(self, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         self.loss.meter.entries += self.loss.n_entries
-        return projections(self.loss.design, self.state, self.loss.weights, directions)
+        return projections(self.loss.design, self.state, self.loss.target.weights, directions)
 
     def residual_changes(self, step: np.ndarray) -> np.ndarray:
         """Return the first-order change that `step` makes in `MemoryLoss.residuals`."""

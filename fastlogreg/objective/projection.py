@@ -11,7 +11,7 @@ PROJECTED_MARGINS = 2**21
 def projections(
     design: DesignMatrix, state: np.ndarray, weights: np.ndarray, directions: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Implement `HessianOperator.project`, given the `state` of a `MemoryHessian` and the rows' weights."""
+    """Implement `HessianOperator.project`, given the `state` of a `MemoryHessian` and `Target.weights`."""
     n_outputs = len(state)
     stacked = directions.reshape(-1, design.n_features + 1)
     products = np.zeros(directions.shape)
@@ -27,7 +27,7 @@ def projections(
             # Measured from the likeliest class, round-off counts only by the others' probabilities.
             moves = moves - np.take_along_axis(moves, own.argmax(axis=0)[None, None], axis=1)
             moves -= np.einsum("ki,mki->mi", own, moves)[:, None]
-            own = own * weights[rows]
+            own = own * weights[rows] if len(weights) else own
         weighted = np.multiply(moves, own, order="C")
         curvatures += moves.reshape(len(moves), -1) @ weighted.reshape(len(moves), -1).T
         products += block.sums(weighted.reshape(-1, len(rows))).reshape(directions.shape)

@@ -9,7 +9,7 @@ from fastlogreg.kernels.arguments import SATURATED
 from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.objective.penalised_loss import Objective, Point, null_loss
 from fastlogreg.objective.row_space import RowSpace
-from fastlogreg.solvers.certificates.bound import Certificate, apply_final_step
+from fastlogreg.solvers.certificates.bound import Certificate, apply_final_step, step_if_lower
 from fastlogreg.solvers.certificates.precision import cancelling_coefficients, is_swamped
 from fastlogreg.solvers.certificates.separation import find_separation
 from fastlogreg.solvers.methods.protocol import Assessment, Method, Run, Start, Task
@@ -158,21 +158,13 @@ def verdict(
             point = run.point or objective.evaluate(run.coef)
             gap = min(run.value, max(assessment.estimated_gap, allowed_gap))
             if point.loss.saturated and (separation := find_separation(objective, run.coef, gap)):
-                coef = penalty.balance(after_step_if_lower(objective, point, assessment.step))
+                coef = penalty.balance(step_if_lower(objective, run.coef, point.value, assessment.step))
                 return Result(coef, run.value, Status.SEPARATED, run.name, culprits=separation.directions)
     if not certificate:
         return None
     return certified_result(
         objective, stop, run.coef, run.value, certificate, run.name, run.saturated, run.point
     )
-
-
-def after_step_if_lower(objective: Objective, point: Point, step: np.ndarray | None) -> np.ndarray:
-    """Return the coefficients after a last step that no certificate vouches for, unless it does harm."""
-    if step is None:
-        return point.coef
-    moved = objective.evaluate(objective.penalty.clip(point.coef + step))
-    return moved.coef if moved.value <= point.value else point.coef
 
 
 def certified_result(

@@ -15,7 +15,7 @@ import numpy as np
 from fastlogreg.deferred import is_sparse_matrix, sp
 from fastlogreg.design.wide_zeros import scattered
 from fastlogreg.frames.encoder import Encoder
-from fastlogreg.storage.arrays import count_entries, has_zero_width, read_array
+from fastlogreg.storage.array_members import count_entries, has_zero_width, read_array
 from fastlogreg.storage.migrations import ENCODER_DEFAULTS
 
 # A float array of at least this size is stored by its non-zeros, if those are under a quarter of it.

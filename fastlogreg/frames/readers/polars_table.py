@@ -53,7 +53,7 @@ class PolarsTable(NarwhalsTable):
         ]
 
     def _factorize_by_query(self, position: int) -> Factors:
-        # On 5 million rows, this is twice as fast for text, and 3 to 30 times for categories.
+        # On 2 million rows, this is 2.7 times as fast for text, and over 20 times for categories.
         import polars as pl
 
         column = self.native.to_series(position)

@@ -75,9 +75,16 @@ def apply_final_step(
     The step is normally too small to need checking. A row whose curvature has underflowed is invisible to the
     Hessian, though, so if the step could move such a row, it is evaluated first.
     """
+    if step is None or may_revive_rows(objective.loss, saturated, step):
+        return step_if_lower(objective, coef, value, step)
+    return objective.penalty.clip(coef + step)
+
+
+def step_if_lower(
+    objective: Objective, coef: np.ndarray, value: float, step: np.ndarray | None
+) -> np.ndarray:
+    """Return the coefficients after `step`, unless there is none or it raises the objective above `value`."""
     if step is None:
         return coef
     moved = objective.penalty.clip(coef + step)
-    if may_revive_rows(objective.loss, saturated, step) and not objective.evaluate(moved).value <= value:
-        return coef
-    return moved
+    return moved if objective.evaluate(moved).value <= value else coef

@@ -14,11 +14,7 @@ from fastlogreg.deferred import blas
 from fastlogreg.objective.penalised_loss import Objective, Point
 from fastlogreg.solvers.subproblem.explicit import solve_by_coordinates
 from fastlogreg.solvers.subproblem.lbfgs_memory import LbfgsMemory
-from fastlogreg.solvers.subproblem.newton_system import (
-    NewtonSystem,
-    SystemKind,
-    WholeSystem,
-)
+from fastlogreg.solvers.subproblem.newton_system import NewtonSystem, SystemKind, WholeSystem
 
 # A sample is drawn afresh when a step leaves more of the gap than a fresh one would, within these fractions.
 GOOD_PROGRESS = 0.01
@@ -84,7 +80,7 @@ class SampledHessian:
             return step.reshape(gradient.shape), -float(step @ gradient.ravel())
         if isinstance(system, WholeSystem):
             solution = solve_by_coordinates(
-                system.matrix, gradient, point.coef, self.penalty, True, REMAINDER
+                system.matrix, gradient, point.coef, self.penalty, is_compiled=True, remainder=REMAINDER
             )
         else:
             solution = system.solve(gradient, point.coef)

@@ -102,7 +102,7 @@ def solve_with_thresholds(
     for _ in range(MOST_ROUNDS):
         matrix = problem.complement(point)
         newton = solve_by_coordinates(
-            matrix, point.gradient[None], point.x[None, others], other_penalty, True
+            matrix, point.gradient[None], point.x[None, others], other_penalty, is_compiled=True
         )
         last = point
         point, is_solved = problem.search(point, newton.step[0])
