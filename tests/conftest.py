@@ -1,3 +1,6 @@
+import os
+from unittest.mock import patch
+
 import pytest
 import scipy.linalg  # noqa: F401 (SciPy's own BLAS must be loaded to be limited)
 from threadpoolctl import threadpool_limits
@@ -7,6 +10,13 @@ from threadpoolctl import threadpool_limits
 def serial_blas():
     """NumPy's and SciPy's BLAS threads spin against each other, which slows the references."""
     with threadpool_limits(1, "blas"):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def restored_environment():
+    """A local Dask cluster sets OMP_NUM_THREADS=1 in this process, and later tests would inherit it."""
+    with patch.dict(os.environ):
         yield
 
 

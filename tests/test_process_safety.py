@@ -6,10 +6,18 @@ from pathlib import Path
 import joblib
 import pytest
 
+from fastlogreg.kernels.threads import BLAS_VARIABLES
+
 TESTS = Path(__file__).parent
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or joblib.cpu_count() < 2, reason="needs fork, GNU OpenMP and two cores"
 )
+
+
+@pytest.fixture(autouse=True)
+def no_thread_limits(monkeypatch):
+    for variable in ("OMP_NUM_THREADS", *BLAS_VARIABLES):
+        monkeypatch.delenv(variable, raising=False)
 
 
 def run_host(name, layer, folder):
