@@ -88,7 +88,7 @@ def make_problem(batch: CheckedBatch, reading: Reading) -> Problem:
     check_outcomes(classes, sizes, batch.evidence)
     encoder = table = None
     if reading.encodes(X):
-        table = read_for_fit(X, reading.n_jobs)
+        table = read_for_fit(X)
         if encoder := reading.learned:
             X = encoder.encode_table(table)
         else:

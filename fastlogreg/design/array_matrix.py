@@ -3,6 +3,7 @@
 import numpy as np
 
 from fastlogreg.design.matrix import LARGEST_VALUE, DesignMatrix, refuse_value
+from fastlogreg.kernels.tasks import OPERATION, map_slices
 
 # Entries that NumPy code examines at once, which limits the size of its temporary arrays.
 SCAN_ENTRIES = 2**20
@@ -28,9 +29,15 @@ class ArrayMatrix(DesignMatrix):
 
         Unlike means, medians ignore sentinel values, and make constant columns exactly zero.
         """
-        sample = X[rows]
-        sample.sort(axis=0)
-        return sample[len(rows) // 2].astype(np.float64)
+        centre = np.empty(X.shape[1])
+
+        def find_medians(columns: slice) -> None:
+            sample = X[rows, columns]
+            sample.sort(axis=0)
+            centre[columns] = sample[len(rows) // 2]
+
+        map_slices(find_medians, len(centre), 7 * OPERATION * len(rows) * len(centre))
+        return centre
 
     def mean_squares(self, rows: np.ndarray) -> np.ndarray:
         step = 1 + len(rows) * self.n_features // SCAN_ENTRIES

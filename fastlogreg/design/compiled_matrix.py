@@ -14,7 +14,10 @@ from fastlogreg import kernels
 from fastlogreg.caching import cached_property
 from fastlogreg.design.matrix import NO_OFFSETS, DesignMatrix, read_only
 from fastlogreg.kernels.arguments import MARGINS, SPARE_ROWS, Sparse
-from fastlogreg.kernels.threads import block_count
+from fastlogreg.kernels.threads import affordable_copies, block_count
+
+# A row's loss takes as long as reading this many entries.
+ROW_WORK = 8
 
 
 def aligned_empty(*shape: int) -> np.ndarray:
@@ -32,6 +35,16 @@ def aligned_zeros(*shape: int) -> np.ndarray:
     array = aligned_empty(*shape)
     array.fill(0)
     return array
+
+
+def added_up(parts: np.ndarray, n_jobs: int | None) -> np.ndarray:
+    """Return `parts.sum(axis=0)`, for a contiguous array of float64."""
+    if len(parts) == 1:
+        return parts[0]
+    total = aligned_empty(*parts.shape[1:])
+    n_blocks = block_count(parts.size, n_jobs)
+    kernels.passes.add_blocks(n_blocks, parts.reshape(len(parts), -1), total.reshape(-1))
+    return total
 
 
 class CompiledMatrix(DesignMatrix):
@@ -66,8 +79,9 @@ class CompiledMatrix(DesignMatrix):
     def block_count(self, n_outputs: int) -> int:
         """Return how many blocks of rows a pass with this many outputs is split into."""
         # Each block has sums of its own to clear and add up, which must not cost more than its rows do.
-        affordable = max(1, self.n_entries // (2 * self.n_features + 1))
-        return min(block_count((self.n_entries + 8 * self.n_rows) * n_outputs, self.n_jobs), affordable)
+        work = self.n_entries + ROW_WORK * self.n_rows
+        n_blocks = min(block_count(work * n_outputs, self.n_jobs), max(1, work // (2 * self.n_features + 1)))
+        return min(n_blocks, affordable_copies(8 * n_outputs * self.n_features, n_blocks))
 
     @cached_property
     def _scratch(self) -> dict[int, tuple[int, Any, np.ndarray, np.ndarray]]:
@@ -90,14 +104,7 @@ class CompiledMatrix(DesignMatrix):
 
     def total(self, sums: np.ndarray) -> np.ndarray:
         """Add up the blocks' sums, as outputs × (features + 1)."""
-        if len(sums) == 1:
-            return self.unpack(sums[0])
-        n_blocks = block_count(sums.size, self.n_jobs)
-        if n_blocks == 1:
-            return self.unpack(sums.sum(axis=0))
-        total = np.empty(sums.shape[1:])
-        kernels.passes.add_blocks(n_blocks, sums.reshape(len(sums), -1), total.reshape(-1))
-        return self.unpack(total)
+        return self.unpack(added_up(sums, self.n_jobs))
 
     def sums(self, weights: np.ndarray) -> np.ndarray:
         sums = self.new_sums(len(weights))

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from fastlogreg.deferred import sp
+from fastlogreg.kernels.tasks import OPERATION, map_tasks
 
 # CSR is filled a column at a time, in blocks of rows that stay in cache.
 BLOCK_CELLS = 2**15
@@ -79,8 +81,9 @@ class EncodedTable:
     def __getitem__(self, rows: np.ndarray) -> Self:
         """Return a copy of the rows with these numbers."""
         assert rows.dtype.kind in "iu"
-        numbers = [field.take(rows) for field in self.numbers]
-        return type(self)((len(rows), self.shape[1]), numbers, [factor.take(rows) for factor in self.factors])
+        fields = [*self.numbers, *self.factors]
+        taken = map_tasks(methodcaller("take", rows), fields, 4 * OPERATION * len(rows) * len(fields))
+        return type(self)((len(rows), self.shape[1]), taken[: len(self.numbers)], taken[len(self.numbers) :])
 
     def copy(self) -> Self:
         return self[np.arange(self.shape[0])]

@@ -8,11 +8,11 @@ import numpy as np
 
 from fastlogreg import kernels
 from fastlogreg.design.arrowhead import Arrowhead
-from fastlogreg.design.compiled_matrix import CompiledMatrix, aligned_zeros
+from fastlogreg.design.compiled_matrix import CompiledMatrix, added_up, aligned_empty
 from fastlogreg.design.matrix import DesignMatrix
 from fastlogreg.design.numpy_matrix import NumpyMatrix
 from fastlogreg.design.table_matrix import TableMatrix
-from fastlogreg.kernels.threads import block_count
+from fastlogreg.kernels.threads import affordable_copies, block_count
 
 # Rows are gathered for each product: enough to amortise reading and writing the sum, which takes longer once
 # it outgrows the caches.
@@ -22,8 +22,11 @@ WIDTH_PER_EXTRA_ROW = 8
 WORK_PER_CALL = 4e9
 # Multiply-adds that take as long as reading one entry of X, the unit in which threads are counted.
 WORK_PER_ENTRY = 16
-# Beyond two copies of the sums, there are at most this many for each thread: 8 MB.
-SUMS_PER_THREAD = 2**20
+# Multiply-adds that take as long as clearing one entry of a thread's sums and adding it to the others.
+WORK_PER_SUM = 20
+# A strip of the sums starts on a cache line, and has at least this many rows on average.
+STRIP_ALIGNMENT = 8
+STRIP_ROWS = 64
 ONLY_PAIR = np.zeros((1, 2), np.intp)
 
 
@@ -55,52 +58,70 @@ def gram_matrix(
         width = height - design.n_left_out
         batch_width = design.tile_shape(1)[1][0]
     work += WORK_PER_ENTRY * design.n_rows * len(pairs)
-    # Each thread needs sums of its own, which must not cost more than its part of the work.
-    worth_threads = work > 4 * len(pairs) * height * width
-    n_blocks = block_count(work / WORK_PER_ENTRY, design.n_jobs) if worth_threads else 1
-    n_copies = max(2, n_blocks * SUMS_PER_THREAD // (len(pairs) * height * width))
-    n_blocks = min(n_blocks, n_copies * len(pairs))
-    sums = aligned_zeros(len(pairs), math.ceil(n_blocks / len(pairs)), height, width)
+    n_blocks, n_ranges, strips = division_of_work(design, work, len(pairs), height, width)
+    sums = aligned_empty(n_ranges, len(pairs), height, width)
     batch_rows = BATCH_ROWS + batch_width // WIDTH_PER_EXTRA_ROW
     scratch = (
         np.empty((n_blocks, batch_rows), np.intp),
         np.empty((n_blocks, batch_rows)),
-        aligned_zeros(n_blocks, batch_rows, batch_width),
+        aligned_empty(n_blocks, batch_rows, batch_width),
     )
     n_calls = math.ceil(work / (n_blocks * WORK_PER_CALL))
     for first, last in pairwise(design.n_rows * call // n_calls for call in range(n_calls + 1)):
         kernels.gram.outer_products(
-            n_blocks, design.storage, first, last, factors, weights, pairs, *sampling, *scratch, sums
+            n_blocks, design.storage, first, last, factors, weights, pairs, strips, *sampling, *scratch, sums
         )
+    sums = added_up(sums, design.n_jobs)
     if isinstance(design, TableMatrix):
         return table_arrowhead(design, sums, pairs, n_outputs)
-    return Arrowhead.of(assembled(sums, pairs, design.n_features + 1, n_outputs), n_outputs)
+    return Arrowhead.of(assembled(sums, pairs, design.n_features + 1, n_outputs, design.n_jobs), n_outputs)
 
 
-def assembled(sums: np.ndarray, pairs: np.ndarray, size: int, n_outputs: int) -> np.ndarray:
-    """Return the whole symmetric matrix, from the upper triangles of each pair of outputs and thread."""
-    # The kernel reads before it writes, which would fault each page of `np.zeros` twice.
-    gram = np.full((n_outputs * size, n_outputs * size), 0.0)
-    kernels.gram.assemble(sums, pairs, size, gram)
+def division_of_work(
+    design: CompiledMatrix, work: float, n_pairs: int, height: int, width: int
+) -> tuple[int, int, np.ndarray]:
+    """Return the number of blocks, the number of ranges of X's rows, and the edges of the sums' strips.
+
+    Blocks first take different pairs of outputs. Next they take ranges of rows, each of which needs a copy of
+    the sums. If those would take too long or too much memory, they also take strips of the sums' rows.
+    """
+    n_blocks = block_count(work / WORK_PER_ENTRY, design.n_jobs)
+    n_sums = n_pairs * height * width
+    n_copies = min(affordable_copies(8 * n_sums, n_blocks), max(1, int(work / (WORK_PER_SUM * n_sums))))
+    n_ranges = min(math.ceil(n_blocks / n_pairs), n_copies)
+    n_strips = 1
+    if not isinstance(design, TableMatrix) and n_ranges * n_pairs < n_blocks:
+        n_strips = min(math.ceil(n_blocks / (n_ranges * n_pairs)), max(1, height // STRIP_ROWS))
+        n_ranges = min(n_ranges, max(1, n_blocks // (n_strips * n_pairs)))
+    # The strips hold equal parts of the upper triangle.
+    fractions = [1 - math.sqrt(1 - strip / n_strips) for strip in range(n_strips)]
+    starts = [STRIP_ALIGNMENT * int(fraction * height / STRIP_ALIGNMENT) for fraction in fractions]
+    return min(n_blocks, n_pairs * n_ranges * n_strips), n_ranges, np.array([*starts, height])
+
+
+def assembled(
+    sums: np.ndarray, pairs: np.ndarray, size: int, n_outputs: int, n_jobs: int | None
+) -> np.ndarray:
+    """Return the whole symmetric matrix, from the upper triangle of each pair of outputs."""
+    gram = np.empty((n_outputs * size, n_outputs * size))
+    kernels.gram.assemble(block_count(3 * gram.size, n_jobs), sums, pairs, size, gram)
     return gram
 
 
 def table_arrowhead(design: TableMatrix, sums: np.ndarray, pairs: np.ndarray, n_outputs: int) -> Arrowhead:
     """Return the same for a table, whose sums are laid out as `table_matrix.py` describes."""
     wide = design.wide_features
-    of_others = sums[:, :, len(wide) :, bool(len(wide)) :]
+    of_others = sums[:, len(wide) :, bool(len(wide)) :]
     others = np.delete(design.positions, wide) - len(wide)
     size = int(others.max()) + 1
-    rest = assembled(np.ascontiguousarray(of_others), pairs, size, n_outputs)
+    rest = assembled(np.ascontiguousarray(of_others), pairs, size, n_outputs, design.n_jobs)
     if design.factors:
         order = (size * np.arange(n_outputs)[:, None] + others).ravel()
         rest = rest.take(order, axis=0).take(order, axis=1)
     if not len(wide):
         return Arrowhead.of(rest, n_outputs)
 
-    of_levels = sums[:, 0, : len(wide)]
-    for part in range(1, sums.shape[1]):
-        of_levels += sums[:, part, : len(wide)]
+    of_levels = sums[:, : len(wide)]
     by_pair = of_levels.take(np.append(0, others + 1), axis=2).transpose(1, 0, 2)  # the diagonal comes first
     by_outputs = by_pair[:, None]
     if n_outputs > 1:

@@ -10,6 +10,7 @@ from fastlogreg.deferred import sp
 from fastlogreg.design.compiled_matrix import CompiledMatrix
 from fastlogreg.design.matrix import LARGEST_VALUE, read_only, refuse_value
 from fastlogreg.kernels.arguments import Sparse
+from fastlogreg.kernels.tasks import map_slices
 from fastlogreg.kernels.threads import block_count
 
 TILE_ROWS = 64
@@ -43,7 +44,8 @@ def checked_storage(X: Any) -> Sparse:
             "The sparse matrix X is broken: its indptr must rise from 0 to its number of entries."
         )
     indices = unsigned(X.indices)
-    if indptr[-1] and indices[: indptr[-1]].max() >= line_length:
+    nnz = int(indptr[-1])
+    if nnz and max(map_slices(lambda entries: indices[entries].max(), nnz, nnz / 2)) >= line_length:
         entry = np.argmax(indices >= line_length)
         line = np.searchsorted(indptr, entry, "right") - 1
         raise ValueError(
@@ -240,10 +242,11 @@ class SparseMatrix(CompiledMatrix):
         new_index = np.full(self.n_features, -1, np.int32 if len(columns) < 2**31 else np.int64)
         new_index[columns] = np.arange(len(columns))
         n_blocks = block_count(SELECTION_COST * self.n_entries * len(rows) / max(1, self.n_rows), self.n_jobs)
-        counts = np.zeros(len(rows), np.uint64)
+        indptr = np.zeros(len(rows) + 1, np.uint64)
         if len(columns):
-            kernels.selection.count_kept(n_blocks, self.storage, rows, new_index, counts)
-        out = empty_storage(self.storage, indptr_from_counts(counts), len(columns))
+            kernels.selection.count_kept(n_blocks, self.storage, rows, new_index, indptr[1:])
+            np.cumsum(indptr, out=indptr)
+        out = empty_storage(self.storage, indptr, len(columns))
         if out.indptr[-1]:
             kernels.selection.take_sparse(n_blocks, self.storage, rows, new_index, out)
         taken = type(self)(out, self.n_jobs, self.centre[columns])

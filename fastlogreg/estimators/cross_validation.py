@@ -39,6 +39,7 @@ from fastlogreg.inputs.batch import check_batch
 from fastlogreg.inputs.classes import is_one_class
 from fastlogreg.inputs.containers import refuse_dask
 from fastlogreg.inputs.outcomes import weighted_outcomes
+from fastlogreg.kernels.tasks import using_threads
 from fastlogreg.messages import listing, warn
 from fastlogreg.objective.penalised_loss import Objective
 from fastlogreg.objective.vectors import scatter
@@ -187,8 +188,9 @@ class LogisticRegressionCV(Summarising):
         settings = path_settings(self, Cs, ratios[0])
         routed = route(self, "fit", params, sample_weight, groups)
         refuse_dask(X, "LogisticRegressionCV", "Choose C on a sample of the rows.")
-        batch = check_batch(X, y, sample_weight, offset, trials, groups)
-        whole = make_problem(batch, settings.reading)
+        with using_threads(settings.reading.n_jobs):
+            batch = check_batch(X, y, sample_weight, offset, trials, groups)
+            whole = make_problem(batch, settings.reading)
         outcomes = batch.outcomes
 
         if self.scoring is None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from fastlogreg.design.centring import shifted
 from fastlogreg.kernels.blas import SERIAL_PRODUCTS, serial_blas
+from fastlogreg.kernels.tasks import using_threads
 from fastlogreg.objective.interface import Loss
 from fastlogreg.problem import Problem
 from fastlogreg.solvers.outcome import History, Result, Status
@@ -32,8 +33,8 @@ def fitting(loss: Loss, verbose: int = 0) -> AbstractContextManager[History]:
 
 @contextmanager
 def watched_history(loss: Loss, verbose: int) -> Iterator[History]:
-    """Hold BLAS to one thread, and yield a history that drives a progress bar if `verbose`."""
-    with serial_blas():
+    """Hold BLAS to one thread and let tasks use ours. The history drives a progress bar if `verbose`."""
+    with serial_blas(), using_threads(loss.n_jobs):
         history = History(loss)
         if not verbose:
             yield history

@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -19,6 +20,7 @@ from fastlogreg.functions import elementwise
 from fastlogreg.inputs.arrays import check_weights
 from fastlogreg.inputs.outcomes import Outcomes
 from fastlogreg.kernels.arguments import MARGINS
+from fastlogreg.kernels.tasks import OPERATION, map_tasks
 from fastlogreg.metrics import roc_auc
 from fastlogreg.problem import Problem
 
@@ -26,6 +28,8 @@ from fastlogreg.problem import Problem
 LEAST_LOG_PROBABILITY = np.log(np.finfo(np.float64).eps)
 # The most margins that are held at once, and the most entries of X that are copied at once.
 MARGINS_AT_ONCE, ENTRIES_AT_ONCE = 2**22, 2**19
+# A score takes about this many operations on each margin.
+SCORE_OPERATIONS = 20
 # Their functions take labels and predictions, and are easily mistaken for scorers.
 METRIC_MODULES = ("sklearn.metrics.", "fastlogreg.metrics")
 
@@ -183,8 +187,13 @@ class FoldScorer:
         loss: Any = fold.loss
         truth = HeldOut.of(test, self.outcomes, loss.target.offsets)
         if isinstance(self.scorer, str):
-            all_margins = path_margins(self.X, fold, truth, coefs, intercepts)
-            return [FROM_MARGINS[self.scorer](margins, truth) for margins in all_margins]
+            score = partial(FROM_MARGINS[self.scorer], truth=truth)
+            found: list[float] = []
+            for margins in path_margins(self.X, fold, truth, coefs, intercepts):
+                found += map_tasks(
+                    score, margins, SCORE_OPERATIONS * OPERATION * len(margins) * margins[0].size
+                )
+            return found
 
         scorer = for_folds(self.scorer, fold.classes)
         X = take_rows(self.X, truth.rows)
@@ -204,8 +213,8 @@ class FoldScorer:
 
 def path_margins(
     X: Any, fold: Problem, truth: HeldOut, coefs: np.ndarray, intercepts: np.ndarray
-) -> Iterator[np.ndarray]:
-    """Each model's rows × outputs. One read of the rows serves many models, a block at a time."""
+) -> Iterator[list[np.ndarray]]:
+    """Yield each model's margins, as rows × outputs, in groups that share one read of the rows."""
     loss: Any = fold.loss
     whole, n_outputs = loss.design, coefs.shape[1]
     n_models = max(1, MARGINS_AT_ONCE // (max(len(truth.rows), loss.n_features) * n_outputs))
@@ -222,5 +231,5 @@ def path_margins(
             padded = np.column_stack([coef, np.zeros(len(coef))])
             intercept = intercept + coef @ loss.centre
             margins = np.vstack([whole.take(block, None).predict(padded, intercept) for block in blocks])
-        for own in np.hsplit(margins, margins.shape[1] // n_outputs):
-            yield own if truth.offsets is None else own + truth.offsets
+        by_model = np.hsplit(margins, margins.shape[1] // n_outputs)
+        yield by_model if truth.offsets is None else [own + truth.offsets for own in by_model]

@@ -304,7 +304,7 @@ class Encoder(EncoderParameters, TransformerMixin, VersionedEstimator):
         columns, names = self.read_for_fit(table)
         if warning := misalignment(("X", "sample_weight"), (table.native, weights)):
             warn(warning)
-        return columns, compute_statistics(columns, names, weights, self.missing == "indicator", table.n_jobs)
+        return columns, compute_statistics(columns, names, weights, self.missing == "indicator")
 
     def read_for_fit(self, frame: Any) -> tuple[Columns, list[Name]]:
         """Return a table's columns and their names. Dtypes and `categorical` decide which are factors."""

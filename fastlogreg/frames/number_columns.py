@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fastlogreg.kernels.tasks import map_slices, map_tasks
+
 
 @dataclass(frozen=True)
 class ChunkedColumns:
@@ -36,18 +38,16 @@ def column_of(numbers: NumberColumns, j: int) -> np.ndarray:
 
 def float_sums(numbers: NumberColumns) -> np.ndarray:
     """Return sums that are NaN or huge for each column that holds such a value. Integers are not read."""
+    n_rows, n_columns = numbers.shape
+    work = n_rows * n_columns
     if isinstance(numbers, np.ndarray):
-        return np.einsum("ij->j", numbers)
-    return np.array(
-        [
-            sum(
-                np.einsum("i->", chunk, dtype=np.float64).item()
-                for chunk in chunks
-                if chunk.dtype.kind == "f"
-            )
-            for chunks in numbers.chunks
-        ]
-    )
+        return np.sum(map_slices(lambda rows: np.einsum("ij->j", numbers[rows]), n_rows, work), axis=0)
+
+    def column_sum(chunks: list[np.ndarray]) -> float:
+        floats = (chunk for chunk in chunks if chunk.dtype.kind == "f")
+        return sum(np.einsum("i->", chunk, dtype=np.float64).item() for chunk in floats)
+
+    return np.array(map_tasks(column_sum, numbers.chunks, work))
 
 
 def weighted_sums(numbers: NumberColumns, weights: np.ndarray) -> np.ndarray:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from fastlogreg.frames.column_threads import map_columns
 from fastlogreg.frames.columns import Columns, Level, Name
 from fastlogreg.frames.number_columns import column_of, weighted_sums
 from fastlogreg.frames.readers.base_table import Factors
 from fastlogreg.inputs.arrays import check_weights
+from fastlogreg.kernels.tasks import OPERATION, map_slices
 from fastlogreg.messages import listing
 
 # That many codes stay in cache while they are counted.
@@ -107,7 +107,7 @@ def _add_counts(a: dict[Level, Any], b: dict[Level, Any]) -> dict[Level, Any]:
 
 
 def compute_statistics(
-    columns: Columns, names: list[Name], weights: Any, with_sums: bool, n_jobs: int | None = 1
+    columns: Columns, names: list[Name], weights: Any, with_sums: bool
 ) -> ColumnStatistics:
     """Return the columns' statistics, in the order of `names`. Means need `with_sums`."""
     n_rows = len(columns.numbers)
@@ -116,16 +116,8 @@ def compute_statistics(
         n_rows = int(np.count_nonzero(weights))
     by_name: dict[Name, NumericSums | LevelCounts] = {}
     by_name.update(zip(columns.numeric, _numeric_sums(columns, weights, with_sums), strict=True))
-
-    def counts_of(name: Name) -> LevelCounts:
-        return count_levels(
-            columns.factors[name], weights, name in columns.text, columns.orders.get(name, ())
-        )
-
-    coded = list(columns.factors)
-    by_name.update(
-        zip(coded, map_columns(counts_of, coded, len(columns.numbers) * len(coded), n_jobs), strict=True)
-    )
+    for name, factors in columns.factors.items():
+        by_name[name] = count_levels(factors, weights, name in columns.text, columns.orders.get(name, ()))
     return ColumnStatistics({name: by_name[name] for name in names}, n_rows, columns.labels)
 
 
@@ -155,11 +147,16 @@ def count_levels(
 def count_codes(codes: np.ndarray, n_levels: int, weights: np.ndarray | None) -> np.ndarray:
     """Return `np.bincount`, in runs of rows, since it first copies the codes to 64 bits."""
     step = max(_COUNTED_ROWS, 4 * n_levels)
-    total: Any = np.zeros(n_levels, np.intp)
-    for start in range(0, len(codes), step):
-        run = slice(start, start + step)
-        total = total + np.bincount(codes[run], None if weights is None else weights[run], n_levels)
-    return total
+
+    def count(rows: slice) -> Any:
+        total: Any = np.zeros(n_levels, np.intp)
+        for start in range(rows.start, rows.stop, step):
+            run = slice(start, min(start + step, rows.stop))
+            total = total + np.bincount(codes[run], None if weights is None else weights[run], n_levels)
+        return total
+
+    # Each thread's counts must be added up, so a column of very many levels is not shared.
+    return sum(map_slices(count, len(codes), 2 * OPERATION * len(codes) * _COUNTED_ROWS / step))
 
 
 def _numeric_sums(columns: Columns, weights: np.ndarray | None, with_sums: bool) -> list[NumericSums]:

@@ -1,7 +1,8 @@
 """Compiled loops over arrays, which see no Python objects.
 
 Other folders reach a kernel as `kernels.passes.evaluate`. The first such use imports Numba and every module
-here, so small jobs never do. Only `arguments`, `threads`, `blas` and `process` may be imported by name.
+here, so small jobs never do. Only `arguments`, `blas`, `factorisation`, `process`, `tasks` and `threads`
+may be imported by name.
 """
 
 import pkgutil

@@ -8,9 +8,10 @@ import numpy as np
 from numba import uint64
 
 from fastlogreg.kernels.arguments import Dense, Sparse, Storage
-from fastlogreg.kernels.jit import inlined, kernel
+from fastlogreg.kernels.jit import inlined
 from fastlogreg.kernels.launch import block_range, parallel
 from fastlogreg.kernels.numba_internals import trailing_zeros
+from fastlogreg.kernels.passes import clear
 from fastlogreg.kernels.selection import MASK_BITS, quasi_random
 from fastlogreg.kernels.simd import combine, copy_row, number_at, prefetch
 from fastlogreg.kernels.table_tiles import add_table_products
@@ -18,9 +19,9 @@ from fastlogreg.kernels.tiles import by_storage, value_at
 
 
 def add_dense_products(
-    X: Dense, rows: np.ndarray, weights: np.ndarray, batch: np.ndarray, out: np.ndarray
+    X: Dense, rows: np.ndarray, weights: np.ndarray, batch: np.ndarray, top: int, bottom: int, out: np.ndarray
 ) -> None:
-    """Add to the upper triangle of `out`; what lies below it is undefined."""
+    """Add to rows `top` to `bottom` of the upper triangle of `out`; what lies below it is undefined."""
     if X.by_row:
         for t in range(len(rows)):
             ahead = (rows[min(t + 8, len(rows) - 1)] - rows[t]) * X.stride
@@ -36,21 +37,30 @@ def add_dense_products(
                 batch[t, j] = (number_at(column, rows[t]) - centre) * batch[t, X.n_features]
         for t in range(len(rows)):
             batch[t, X.n_features] *= -X.centre[X.n_features]
-    combine(out, batch.T, batch, len(rows), True, None)
+    combine(out[top:bottom, top:], batch[:, top:bottom].T, batch[:, top:], len(rows), True, None)
 
 
 def add_sparse_products(
-    X: Sparse, rows: np.ndarray, weights: np.ndarray, batch: np.ndarray, out: np.ndarray
+    X: Sparse,
+    rows: np.ndarray,
+    weights: np.ndarray,
+    batch: np.ndarray,
+    top: int,
+    bottom: int,
+    out: np.ndarray,
 ) -> None:
     intercept = uint64(X.n_features)
     for t in range(len(rows)):
         stop = X.indptr[rows[t] + 1]
         for first in range(X.indptr[rows[t]], stop):
+            if not top <= X.indices[first] < bottom:
+                continue
             line, scaled = out[X.indices[first]], weights[t] * value_at(X.data, first)
             for second in range(first, stop):
                 line[X.indices[second]] += scaled * value_at(X.data, second)
             line[intercept] += scaled * X.one
-        out[intercept, intercept] += weights[t] * X.one
+        if top <= X.n_features < bottom:
+            out[intercept, intercept] += weights[t] * X.one
 
 
 add_products = by_storage(add_dense_products, add_sparse_products, tabular=add_table_products)
@@ -71,6 +81,7 @@ def outer_products(
     factors: np.ndarray,
     weights: np.ndarray,
     pairs: np.ndarray,
+    strips: np.ndarray,
     row_norms: np.ndarray,
     threshold: float,
     reweight: bool,
@@ -80,16 +91,24 @@ def outer_products(
     batches: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Add the terms of rows `first_row` to `last_row` to `out`, which has a sum for each pair and range.
+    """Add the terms of rows `first_row` to `last_row` to `out`, which has a sum for each range and pair.
 
+    `out` is cleared if `first_row` is 0. `strips` are the edges at which its rows are divided among blocks.
     A term is drawn with probability min(1, its weight × its row's norm / `threshold`).
     """
     rows = picks[block]
     row_weights = pick_weights[block]
-    n_ranges = out.shape[1]
+    n_ranges = len(out)
+    clear(batches[block])
     binary = len(factors) == 1
-    for job in range(block, len(pairs) * n_ranges, n_blocks):
-        pair, part = divmod(job, n_ranges)
+    for job in range(block, len(pairs) * n_ranges * (len(strips) - 1), n_blocks):
+        strip, position = divmod(job, len(pairs) * n_ranges)
+        pair, part = divmod(position, n_ranges)
+        top = strips[strip]
+        bottom = strips[strip + 1]
+        sums = out[part, pair]
+        if not first_row:
+            clear(sums[top:bottom])
         first = factors[pairs[pair, 0]]
         second = factors[pairs[pair, 1]]
         start, stop = block_range(part, n_ranges, last_row - first_row)
@@ -111,23 +130,25 @@ def outer_products(
                 row_weights[n_gathered] = max(term_weight(first, second, weights, binary, i), least)
                 n_gathered += 1
             if n_gathered > len(rows) - MASK_BITS or lo + MASK_BITS >= stop:
-                add_products(X, rows[:n_gathered], row_weights, batches[block], out[pair, part])
+                add_products(X, rows[:n_gathered], row_weights, batches[block], top, bottom, sums)
                 n_gathered = 0
 
 
-@kernel
-def assemble(sums: np.ndarray, pairs: np.ndarray, size: int, hessian: np.ndarray) -> None:
-    """Add the sums of `outer_products` to the full, symmetric Hessian."""
+@parallel
+def assemble(
+    block: int, n_blocks: int, sums: np.ndarray, pairs: np.ndarray, size: int, hessian: np.ndarray
+) -> None:
+    """Write the full, symmetric Hessian, given the upper triangle of each pair's sum."""
+    start, stop = block_range(block, n_blocks, size)
+    for own in range(0, len(hessian), size):
+        clear(hessian[own + start : own + stop])
     for pair in range(len(pairs)):
-        total, first, second = sums[pair, 0], pairs[pair, 0] * size, pairs[pair, 1] * size
-        for part in range(1, sums.shape[1]):
-            for i in range(size):
-                for j in range(size):
-                    total[i, j] += sums[pair, part, i, j]
-        for i in range(size):
+        total = sums[pair]
+        first = pairs[pair, 0] * size
+        second = pairs[pair, 1] * size
+        for i in range(start, stop):
             for j in range(i):
                 total[i, j] = total[j, i]
-        for i in range(size):
             for side in range(1 if first == second else 2):
                 own, other = (second, first) if side else (first, second)
                 within, between = hessian[own + i, own:], hessian[own + i, other:]

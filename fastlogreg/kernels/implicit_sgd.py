@@ -10,7 +10,7 @@ is then Σⱼ xⱼ² / (curvatureⱼ + l2), and it is the step size of that marg
 
 import numpy as np
 
-from fastlogreg.kernels import link
+import fastlogreg.kernels.link as link
 from fastlogreg.kernels.arguments import (
     COEF,
     CURVATURE,

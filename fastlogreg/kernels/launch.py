@@ -39,10 +39,14 @@ STALL_SECONDS = 0.003
 # After a stall, kernels run serially for this multiple of the launch's time, up to a limit in seconds.
 REST_RATIO = 4
 LONGEST_REST = 0.1
+# GNU OpenMP ends the threads that a launch leaves out, and must then start new ones. So a launch includes as
+# many threads as any has needed within this many seconds.
+TEAM_SECONDS = 0.2
 
 INDEX = ir.IntType(64)
 POINTER = ir.PointerType()
 BLOCK_CALL = ir.FunctionType(ir.VoidType(), [INDEX, INDEX])
+BLOCK_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)  # the same type, for Python
 
 
 @inlined
@@ -65,6 +69,18 @@ class Process:
     forked = False  # OpenMP kills or hangs a forked child that enters a parallel region after its parent did
     pool_lock = threading.Lock()  # the workqueue layer aborts if two threads enter at once
     resting_until = 0.0  # the `time.monotonic()` until which kernels run serially, after a stall
+    team_size = 0
+    team_needed_at = 0.0  # the last time at which a launch had that many blocks
+
+
+def team_for(n_blocks: int) -> int:
+    """Return how many threads to wake. Those beyond `n_blocks` find nothing to do."""
+    n_needed = min(n_blocks, numba.config.NUMBA_NUM_THREADS)
+    now = time.monotonic()
+    if n_needed >= Process.team_size or now > Process.team_needed_at + TEAM_SECONDS:
+        Process.team_size = n_needed
+        Process.team_needed_at = now
+    return Process.team_size
 
 
 def after_fork() -> None:
@@ -131,7 +147,7 @@ class parallel(Addressed):
             loop = start_pool()
             previous_thread_count = numba.get_num_threads()
             try:
-                numba.set_num_threads(min(n_blocks, numba.config.NUMBA_NUM_THREADS))
+                numba.set_num_threads(team_for(n_blocks))
                 began = time.monotonic()
                 one_thread_ran_all = launch(job, loop)
                 if one_thread_ran_all and (seconds := time.monotonic() - began) > STALL_SECONDS:
@@ -229,3 +245,14 @@ def launch(job: tuple[int, int, tuple[Any, ...]], loop: int) -> int:
     if loop:
         return call_loop(loop, function, data, counter, job[1])
     return take_blocks(function, data, counter, job[1])
+
+
+@parallel
+def call_back(block: int, n_blocks: int, function: int) -> None:
+    run_block(function, 0, block)
+
+
+def call_on_pool(function: Callable[[], None], n_threads: int) -> None:
+    """Call a Python function, which must not raise, once on each of `n_threads` threads."""
+    callback = BLOCK_FUNCTION(lambda data, block: function())
+    call_back(n_threads, ctypes.cast(callback, ctypes.c_void_p).value)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fastlogreg.kernels import link
+import fastlogreg.kernels.link as link
 from fastlogreg.kernels.arguments import SPARE_ROWS, Storage, Target
 from fastlogreg.kernels.launch import block_range, parallel
 from fastlogreg.kernels.passes import clear

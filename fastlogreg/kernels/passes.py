@@ -6,7 +6,7 @@ A block goes through its rows one tile at a time; `link.py` describes `lo`, `m`,
 
 import numpy as np
 
-from fastlogreg.kernels import link
+import fastlogreg.kernels.link as link
 from fastlogreg.kernels.arguments import LARGEST_ROW_NORM, SPARE_ROWS, Storage, Target
 from fastlogreg.kernels.jit import inlined
 from fastlogreg.kernels.launch import block_range, parallel

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastlogreg.kernels import link
+import fastlogreg.kernels.link as link
 from fastlogreg.kernels.arguments import SPARE_ROWS, Dense, Sparse, Storage, Target
 from fastlogreg.kernels.jit import inlined, kernel
 from fastlogreg.kernels.soft_threshold import soft_threshold

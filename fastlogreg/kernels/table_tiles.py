@@ -103,9 +103,15 @@ def scan_table(
 
 
 def add_table_products(
-    X: Tabular, rows: np.ndarray, weights: np.ndarray, batch: np.ndarray, out: np.ndarray
+    X: Tabular,
+    rows: np.ndarray,
+    weights: np.ndarray,
+    batch: np.ndarray,
+    top: int,
+    bottom: int,
+    out: np.ndarray,
 ) -> None:
-    """Add to the upper triangle, of which `out` may leave out the first factor's columns.
+    """Add to the whole upper triangle, of which `out` may leave out the first factor's columns.
 
     Two levels of one factor never share a row, so its block is diagonal. That is then kept in column 0.
     """

@@ -7,15 +7,26 @@ from fastlogreg import kernels
 from fastlogreg.kernels.blas import host_blas_threads
 from fastlogreg.kernels.process import library_named, openmp_runtimes, unpinned
 
-# Matrix entries that a thread must have to repay waking it, which on busy cores can take milliseconds.
-WORK_PER_BLOCK = 400_000
+# Matrix entries that a thread must have to repay waking it.
+WORK_PER_BLOCK = 100_000
+# Less work than this many blocks stays on one thread, since on busy cores a launch can take milliseconds.
+FEWEST_BLOCKS = 5
+# The memory that each thread may add to a fit, in copies of sums or of coefficients.
+BYTES_PER_THREAD = 2**23
 # These limit BLAS alone, usually so that other threads may have the cores.
 BLAS_VARIABLES = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
 
 
 def block_count(work: float, n_jobs: int | None) -> int:
     """Return how many blocks to cut `work` matrix entries into. Small work never starts a thread."""
-    return 1 if work < 2 * WORK_PER_BLOCK else min(thread_count(n_jobs), int(work // WORK_PER_BLOCK))
+    return (
+        1 if work < FEWEST_BLOCKS * WORK_PER_BLOCK else min(thread_count(n_jobs), int(work // WORK_PER_BLOCK))
+    )
+
+
+def affordable_copies(n_bytes: float, n_threads: int) -> int:
+    """Return how many copies of `n_bytes` these threads may hold, if one thread would hold one."""
+    return 2 + int(n_threads * BYTES_PER_THREAD // max(1, n_bytes))
 
 
 def thread_count(n_jobs: int | None) -> int:

@@ -11,6 +11,7 @@ import numpy as np
 
 from fastlogreg import kernels
 from fastlogreg.deferred import special
+from fastlogreg.design.compiled_matrix import added_up
 from fastlogreg.design.matrix import PILOT_ROWS, spread_rows
 from fastlogreg.kernels.arguments import LEAST_CURVATURE
 from fastlogreg.kernels.threads import block_count
@@ -89,6 +90,10 @@ class DualVariables:
             min_ridge=np.zeros(self.n_columns),
             shape=np.zeros(self.n_columns),
         )
+        # Drawing a permutation is serial and slow, so each epoch shuffles the last order in the same way.
+        n_buckets = math.ceil(loss.design.n_rows / kernels.dual_epochs.BUCKET_ROWS)
+        self.shuffle = np.random.default_rng(0).permutation(n_buckets)
+        self.order = np.arange(n_buckets)
         # These two are views, which the kernels keep up to date.
         self.probabilities = self.duals[:, kernels.dual_epochs.PROBABILITIES].T  # outputs × rows
         self.coef = self.proximal.coef.T  # outputs × columns
@@ -145,21 +150,21 @@ class DualVariables:
         total = curvatures.sum() + LEAST_CURVATURE
         if loss.has_intercept:
             sums[0, -1] = total
-        counts, diagonal = (sums[0] if len(sums) == 1 else sums.sum(axis=0)).T
+        counts, diagonal = added_up(sums, loss.n_jobs).T
         loss.note_diagonal(None, diagonal.copy())
         typical_row = curvatures @ curvatures / total
         condition = diagonal * (len(self.tables) * typical_row / total)
         return ColumnCurvature(total, typical_row, counts, diagonal, condition)
 
-    def visit_rows(self, random: np.random.Generator) -> EpochTotals:
+    def visit_rows(self) -> EpochTotals:
         """Update each row's probabilities once, in random order. `move_centres` must follow."""
         loss = self.loss
         epoch = kernels.dual_epochs.binary_epoch if loss.n_outputs == 1 else kernels.dual_epochs.softmax_epoch
-        order = random.permutation(math.ceil(loss.design.n_rows / kernels.dual_epochs.BUCKET_ROWS))
+        self.order = self.order.take(self.shuffle)
         n_copies = len(self.tables)
         totals = np.empty((n_copies, 3))
         X = loss.compiled_design.storage
-        epoch(n_copies, X, loss.target, order, self.is_cold, self.l1, self.tables, self.duals, totals)
+        epoch(n_copies, X, loss.target, self.order, self.is_cold, self.l1, self.tables, self.duals, totals)
         loss.meter.entries += loss.n_entries
 
         gap, curvature, condition_sum = totals.sum(axis=0)

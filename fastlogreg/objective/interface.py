@@ -64,6 +64,7 @@ class Shape:
     term_cost: float
     is_compiled: bool = True  # small data is not, and so has no use of methods that exist only as kernels
     n_wide: int = 0  # the levels of the factor that `HessianOperator.arrowhead` holds as a diagonal
+    n_threads: int = 1  # that share a pass
 
     @property
     def is_tall(self) -> bool:
@@ -159,6 +160,7 @@ class CurvatureSums(NamedTuple):
 class Loss(Shape, ABC):
     """The weighted sum of the rows' log-losses, as a function of the coefficients."""
 
+    n_jobs: int | None = 1  # for the work outside passes
     has_intercept: bool
     class_totals: np.ndarray  # the weight of each class
     centre: np.ndarray  # of each feature

@@ -20,6 +20,7 @@ from fastlogreg.design.numpy_matrix import NumpyMatrix
 from fastlogreg.design.sparse import SparseMatrix
 from fastlogreg.design.table_matrix import TableMatrix
 from fastlogreg.kernels.arguments import Target
+from fastlogreg.kernels.tasks import OPERATION, converted, map_slices
 from fastlogreg.kernels.threads import block_count
 from fastlogreg.objective.interface import (
     RELATIVE_BLUR,
@@ -60,6 +61,9 @@ class MemoryLoss(Loss):
         )
         self.design = design
         self.is_compiled = design.is_compiled
+        if isinstance(design, CompiledMatrix):
+            self.n_jobs = design.n_jobs
+            self.n_threads = design.block_count(self.n_outputs)
         self.n_wide = len(design.wide_features)
         self.target = target
         self.meter = meter or Meter()
@@ -118,7 +122,7 @@ class MemoryLoss(Loss):
 
     def reweighted(self, weights: np.ndarray) -> Self:
         """Return the loss of the same rows under other weights, such as a training fold's."""
-        target = self.target._replace(weights=read_only(np.ascontiguousarray(weights, np.float64)))
+        target = self.target._replace(weights=read_only(converted(weights, np.float64)))
         loss = type(self)(self.design, target, self.n_classes, self.meter)
         loss.resolution = self.resolution
         if "scan" in vars(self):
@@ -252,9 +256,14 @@ class MemoryLoss(Loss):
         picked = np.empty(len(row_norms), bool)
         n_blocks = block_count(4 * len(picked), self.design.n_jobs)
         kernels.selection.pick_rows(n_blocks, self.target, row_norms, class_rates, picked)
-        rows = np.flatnonzero(picked)
-        chances = class_rates[(labels[rows] + 0.5).astype(np.intp)] * row_norms[rows]
-        return rows, np.minimum(1, chances * weights[rows] if len(weights) else chances)
+
+        def picks_in(part: slice) -> tuple[np.ndarray, np.ndarray]:
+            rows = part.start + np.flatnonzero(picked[part])
+            chances = class_rates[(labels[rows] + 0.5).astype(np.intp)] * row_norms[rows]
+            return rows, np.minimum(1, chances * weights[rows] if len(weights) else chances)
+
+        rows, chances = zip(*map_slices(picks_in, len(picked), 2 * OPERATION * len(picked)), strict=True)
+        return np.concatenate(rows), np.concatenate(chances)
 
     def sample(self, n_rows: int) -> Self:
         if not self.is_compiled:  # all its rows are few enough

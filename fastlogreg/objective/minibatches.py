@@ -14,7 +14,6 @@ from fastlogreg.design.compiled_matrix import aligned_zeros
 from fastlogreg.design.dense import DenseMatrix
 from fastlogreg.design.sparse import SparseMatrix
 from fastlogreg.kernels.arguments import SPARE_ROWS
-from fastlogreg.kernels.threads import WORK_PER_BLOCK
 from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.objective.penalty import Penalty
 
@@ -24,6 +23,8 @@ CHUNK_ENTRIES = 2**19
 MIN_CHUNK_ENTRIES_PER_COLUMN = 4
 # Whitened steps return to Python after this many multiply-adds, again to let Ctrl-C through.
 CHUNK_STEP_WORK = 2**27
+# A batch of this many entries × outputs is worth dividing among threads.
+LEAST_SHARED_BATCH = 800_000
 
 
 class Centring:
@@ -86,7 +87,7 @@ class Minibatches:
 
         # A batch that is worth dividing among threads goes through the ordinary parallel passes.
         batch_work = self.batch_size * row_entries * loss.n_outputs
-        worth_threads = batch_work >= max(2 * WORK_PER_BLOCK, loss.n_coefficients)
+        worth_threads = batch_work >= max(LEAST_SHARED_BATCH, loss.n_coefficients)
         self.has_large_batches = self.n_batches == 1 or worth_threads
 
     def take(self, start: int, stop: int) -> MemoryLoss:

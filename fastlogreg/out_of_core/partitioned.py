@@ -167,6 +167,7 @@ class PartitionedLoss(Loss):
             term_cost=sample.term_cost,
             n_wide=sample.n_wide,
         )
+        self.n_jobs = parts.n_jobs
         self.parts = parts
         self.fingerprint = fingerprint
         self.kept = sample

@@ -4,6 +4,7 @@ from typing import Any
 
 from fastlogreg.inputs.batch import check_batch
 from fastlogreg.inputs.containers import is_dask
+from fastlogreg.kernels.tasks import using_threads
 from fastlogreg.problem import Problem, Reading, make_problem
 
 
@@ -18,7 +19,8 @@ def read_source(
 ) -> Problem:
     """Return the problem that X and y pose, wherever their rows are. Dask is imported only if X needs it."""
     if not is_dask(X):
-        return make_problem(check_batch(X, y, sample_weight, offset, trials, groups), reading)
+        with using_threads(reading.n_jobs):
+            return make_problem(check_batch(X, y, sample_weight, offset, trials, groups), reading)
     if groups is not None:
         raise ValueError("Clustered errors need X in memory. Use cov='robust', or load the data.")
     from fastlogreg.out_of_core.dask_blocks import read_dask

@@ -13,9 +13,9 @@ import numpy as np
 
 from fastlogreg.caching import cached_property
 from fastlogreg.deferred import is_sparse_matrix
-from fastlogreg.frames.column_threads import map_columns
 from fastlogreg.inputs.containers import as_array
 from fastlogreg.kernels.arguments import FIELD_DTYPES
+from fastlogreg.kernels.tasks import OPERATION, map_tasks
 
 # A categorical column: each row's index into a list of values. As read from a table, the list starts with
 # None, for missing values, and may hold repeated or unused values.
@@ -41,7 +41,6 @@ class Table(ABC):
     """Gives access to columns by position, whatever library holds them."""
 
     is_for_fit = False  # if so, the numbers of a large table are not copied into one block
-    n_jobs: int | None = 1
 
     def __init__(self, native: Any, names: list[Any]) -> None:
         self.native = native
@@ -81,7 +80,7 @@ class Table(ABC):
     def factors(self, positions: Sequence[int]) -> list[Factors]:
         """Return `factorize` of each column, in the narrowest codes. No column is coded twice."""
         new = [position for position in positions if position not in self._factors]
-        found = map_columns(self._narrow_factors, new, self.n_rows * len(new), self.n_jobs)
+        found = map_tasks(self._narrow_factors, new, 4 * OPERATION * self.n_rows * len(new))
         self._factors.update(zip(new, found, strict=True))
         return [self._factors[position] for position in positions]
 

@@ -39,9 +39,8 @@ def read(X: Any) -> Table:
     return NarwhalsTable(X, from_native(X, eager_only=True).columns)
 
 
-def read_for_fit(X: Any, n_jobs: int | None) -> Table:
-    """Return a table whose numbers are left where they lie, and whose text is coded on `n_jobs` threads."""
+def read_for_fit(X: Any) -> Table:
+    """Return a table whose numbers are left where they lie."""
     table = read(X)
     table.is_for_fit = True
-    table.n_jobs = n_jobs
     return table

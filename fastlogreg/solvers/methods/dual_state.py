@@ -107,7 +107,6 @@ class DualState:
         self.size_proximal_term(SMOOTH_CONDITION if penalty.is_smooth else MIN_CONDITION)
         self.duals.add_proximal_term(self.proximal_scale)
 
-        self.random = np.random.default_rng(0)
         self.last_gap = np.inf
         self.nesterov = Momentum()
         self.momentum = 0.0
@@ -141,7 +140,7 @@ class DualState:
 
     def epoch(self) -> Estimates:
         """Run one outer iteration: an epoch of SDCA, then new proximal weights and centres."""
-        rows = self.duals.visit_rows(self.random)
+        rows = self.duals.visit_rows()
         self.adapt_proximal_scale(rows)
         move = self.duals.move_centres(self.proximal_scale, self.momentum)
         self.adapt_momentum(rows.gap, move)

@@ -6,15 +6,15 @@ import numpy as np
 
 from fastlogreg.deferred import blas, lapack
 from fastlogreg.kernels.arguments import LEAST_CURVATURE
+from fastlogreg.kernels.factorisation import factor_in_panels
 from fastlogreg.objective.penalty import Penalty
 
 # Added to the diagonal, relative to it. It is just enough for exactly collinear columns to factor.
 LEAST_DAMPING = 2.0**-46
 # Below this, an eigenvalue of the matrix scaled to a unit diagonal may be mostly round-off and damping.
 RELIABLE_EIGENVALUE = 1e-11
-# A larger matrix is factored in panels of this many columns, so that Ctrl-C gets through between them.
-LARGEST_PANEL = 2500
-PANEL = 512
+# Up to this size, the cost of the call decides which LAPACK routine is quickest.
+SMALL_MATRIX = 128
 
 
 def with_ridge(hessian: np.ndarray, penalty: Penalty) -> np.ndarray:
@@ -63,22 +63,15 @@ def cholesky(
 
 def factor_in_place(matrix: np.ndarray) -> bool:
     """Replace the lower triangle of a column-major matrix by its factor. Return whether it has one."""
-    if len(matrix) <= LARGEST_PANEL:
-        return not lapack.dpotrf(matrix, lower=True, clean=False, overwrite_a=True)[1]
-    for first in range(0, len(matrix), PANEL):
-        last = min(first + PANEL, len(matrix))
-        matrix[first:, first:last] -= matrix[first:, :first] @ matrix[first:last, :first].T
-        corner, failed = lapack.dpotrf(matrix[first:last, first:last], lower=True, clean=False)
-        if failed:
-            return False
-        matrix[first:last, first:last] = corner
-        if last < len(matrix):
-            below = matrix[last:, first:last]
-            below[:] = blas.dtrsm(1.0, corner, below, side=1, lower=True, trans_a=True)
-    return True
+    if len(matrix) > SMALL_MATRIX:
+        return factor_in_panels(matrix)
+    return not lapack.dpotrf(matrix, lower=True, clean=False, overwrite_a=True)[1]
 
 
 def solve_factored(factor: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    if len(factor) > SMALL_MATRIX and vector.size == len(factor):  # `dpotrs` is slow on a single vector
+        halfway = blas.dtrsv(factor, vector.ravel(), lower=True)
+        return blas.dtrsv(factor, halfway, lower=True, trans=1).reshape(vector.shape)
     return lapack.dpotrs(factor, vector, lower=True)[0]
 
 

@@ -6,6 +6,8 @@ The intercept is eliminated first, which centres every column on its curvature-w
 import numpy as np
 
 from fastlogreg.kernels.arguments import LEAST_CURVATURE
+from fastlogreg.kernels.factorisation import cholesky_work
+from fastlogreg.kernels.tasks import OPERATION, map_tasks
 from fastlogreg.objective.coordinate_state import ColumnMoments
 from fastlogreg.objective.interface import CANCELLATION, Shape
 from fastlogreg.objective.penalised_loss import Objective, Point
@@ -80,25 +82,39 @@ class Preconditioner:
         n_terms = max(TERMS_PER_COLUMN * size, LEAST_TERMS) * (SPARSE_TERMS if loss.is_sparse else 1)
         n_rows = np.inf if size == loss.n_features else 3 * n_terms * loss.n_outputs
         hessian = hessian.columns(self.block_features, n_rows)
-        blocks = []
-        for classes in [slice(None)] if self.shared else [slice(k, k + 1) for k in range(loss.n_outputs)]:
-            gram = hessian.pooled(classes).matrix(n_terms)
-            sums = gram[-1, :-1]
-            block = gram[:-1, :-1] - np.outer(sums, sums / max(gram[-1, -1], LEAST_CURVATURE))
-            diagonal = np.maximum(block.diagonal(), CANCELLATION * gram.diagonal()[:-1])
-            diagonal *= 1 + BLOCK_DAMPING
-            scale = 1 / np.sqrt(diagonal + self.penalty.l2[self.block_features] + LEAST_CURVATURE)
-            block *= scale
-            block *= scale[:, None]
-            np.fill_diagonal(block, 1)
-            blocks.append(block)
-        return blocks
+        groups = [slice(None)] if self.shared else [slice(k, k + 1) for k in range(loss.n_outputs)]
+        grams = [hessian.pooled(classes).matrix(n_terms) for classes in groups]
+        return map_tasks(self.correlation, grams, 4 * OPERATION * len(grams) * size**2)
 
-    def factor(self, index: int, block: np.ndarray, is_free: np.ndarray) -> np.ndarray:
-        if index not in self.factors or not np.array_equal(self.factors[index][0], is_free):
-            free_block = block if is_free.all() else block[np.ix_(is_free, is_free)]
-            self.factors[index] = is_free, cholesky(free_block)
-        return self.factors[index][1]
+    def correlation(self, gram: np.ndarray) -> np.ndarray:
+        """Eliminate the intercept from a Gram matrix, and scale it to a unit diagonal. It is overwritten."""
+        sums = gram[-1, :-1]
+        squares = gram.diagonal()[:-1].copy()
+        block = gram[:-1, :-1]
+        block -= np.outer(sums, sums / max(gram[-1, -1], LEAST_CURVATURE))
+        diagonal = np.maximum(block.diagonal(), CANCELLATION * squares)
+        diagonal *= 1 + BLOCK_DAMPING
+        scale = 1 / np.sqrt(diagonal + self.penalty.l2[self.block_features] + LEAST_CURVATURE)
+        block *= scale
+        block *= scale[:, None]
+        np.fill_diagonal(block, 1)
+        return block
+
+    def update_factors(self, blocks: list[np.ndarray], free_sets: list[np.ndarray]) -> None:
+        """Factor each block over its free set, unless it already has been."""
+
+        def factor(index: int) -> None:
+            is_free = free_sets[index]
+            block = blocks[index] if is_free.all() else blocks[index][np.ix_(is_free, is_free)]
+            self.factors[index] = is_free, cholesky(block)
+
+        stale = [
+            index
+            for index, is_free in enumerate(free_sets)
+            if is_free.any()
+            and not (index in self.factors and np.array_equal(self.factors[index][0], is_free))
+        ]
+        map_tasks(factor, stale, sum(cholesky_work(int(free_sets[index].sum())) for index in stale))
 
     def apply(self, residual: np.ndarray, is_free: np.ndarray | None = None) -> np.ndarray:
         """Return about H⁻¹·residual, over the coefficients that are marked free, or over all."""
@@ -111,17 +127,18 @@ class Preconditioner:
         self.n_uses += 1
         if self.blocks is None:
             self.blocks = self.correlations()
-        for index, block in enumerate(self.blocks):
-            classes = slice(None) if len(self.blocks) == 1 else slice(index, index + 1)
-            kept = (
-                np.ones(len(block), bool)
-                if is_free is None
-                else is_free[classes, self.block_features].min(axis=0)
-            )
+        n_blocks = len(self.blocks)
+        groups = [slice(None)] if n_blocks == 1 else [slice(k, k + 1) for k in range(n_blocks)]
+        is_kept = np.ones((len(direction), len(self.block_features)), bool)
+        if is_free is not None:
+            is_kept = is_free[:, self.block_features]
+        free_sets = [is_kept[classes].min(axis=0) for classes in groups]
+        self.update_factors(self.blocks, free_sets)
+        for index, (classes, kept) in enumerate(zip(groups, free_sets, strict=True)):
             if kept.any():
                 part = classes, self.block_features[kept]
                 scale = np.sqrt(diagonal[part])
-                solved = solve_factored(self.factor(index, block, kept), (direction[part] * scale).T)
+                solved = solve_factored(self.factors[index][1], (direction[part] * scale).T)
                 direction[part] = solved.T / scale
         direction[:, -1] -= np.einsum("kj,kj->k", means, direction)
         return self.penalty.balance(direction)

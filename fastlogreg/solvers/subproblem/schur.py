@@ -18,6 +18,7 @@ import numpy as np
 
 from fastlogreg.design.arrowhead import Arrowhead
 from fastlogreg.kernels.arguments import LEAST_CURVATURE
+from fastlogreg.kernels.factorisation import gram_of
 from fastlogreg.objective.interface import HessianOperator
 from fastlogreg.objective.penalty import Penalty
 from fastlogreg.solvers.subproblem.cholesky import RELIABLE_EIGENVALUE, with_ridge
@@ -87,7 +88,7 @@ class SchurComplement(ExactHessian):
         self.matrix = with_ridge(arrowhead.rest, self.penalty)
         self.original_diagonal = self.matrix.diagonal().copy()  # of A, against which round-off must be judged
         if len(self.levels):
-            self.matrix -= self.whitened.T @ self.whitened
+            self.matrix -= gram_of(self.whitened)
 
     @classmethod
     def without_penalty(cls, operator: HessianOperator, centre: np.ndarray, n_terms: float = np.inf) -> Self:
