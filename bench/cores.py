@@ -12,6 +12,7 @@ import math
 import signal
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -33,17 +34,19 @@ TIMED_LAUNCHES = 1000
 SAMPLE_SECONDS = 1e-4
 
 
+def median_seconds(call: Call) -> float:
+    return statistics.median(timeit.repeat(call, number=1, repeat=TIMED_LAUNCHES))
+
+
 @cache
-def launch_seconds() -> float:
-    """The median time that a launch of two empty blocks takes on the real thread pool."""
-    empty = partial(kernels.passes.add_blocks, 2, np.empty((0, 0)), np.empty(0))
-    times = []
+def launch_costs() -> tuple[float, float]:
+    """The seconds that a launch of two empty blocks really takes, and the part of that spent in the pool."""
+    kernel = kernels.passes.add_blocks
+    arrays = np.empty((0, 0)), np.empty(0)
+    job = kernel.address(arrays), 2, arrays
     with patch.object(launch, "STALL_SECONDS", math.inf), patch.object(launch.Process, "resting_until", 0):
-        for _ in range(TIMED_LAUNCHES):
-            start = time.perf_counter()
-            empty()
-            times.append(time.perf_counter() - start)
-    return statistics.median(times)
+        whole = median_seconds(partial(kernel, 2, *arrays))
+    return whole, median_seconds(partial(launch.launch, job, launch.start_pool()))
 
 
 def makespan(tasks: Iterable[float], n_threads: int) -> float:
@@ -125,7 +128,8 @@ class Machine:
 
     def waking_seconds(self) -> float:
         """Each doubling of the threads adds a level to the tree that wakes them and waits for them."""
-        return launch_seconds() * math.log2(max(2, self.n_threads))
+        whole, in_pool = launch_costs()
+        return whole + in_pool * math.log2(max(2, self.n_threads) / 2)
 
     def launch(self, kernel: launch.parallel, n_blocks: int, *args: Any) -> None:
         job = kernel.address(args), n_blocks, args
@@ -152,7 +156,7 @@ class Machine:
         held = gil_samples[1] / gil_samples.sum() if gil_samples.any() else 1.0
         projected = held * sum(times) + (1 - held) * makespan(times, n_threads)
         # Each thread must also be handed the GIL, which takes about as long as a launch.
-        projected += self.waking_seconds() + n_threads * launch_seconds()
+        projected += self.waking_seconds() + n_threads * launch_costs()[0]
         self.saved += time.perf_counter() - start - projected
         return answers
 
@@ -160,7 +164,7 @@ class Machine:
 @contextmanager
 def imagined(n_threads: int) -> Iterator[Machine]:
     """Run fastlogreg as if this machine had `n_threads` cores, on one real one."""
-    launch_seconds()
+    launch_costs()
     timing_loop()
     gil_sampler()
     machine = Machine(n_threads)

@@ -11,6 +11,7 @@ import numpy as np
 from fastlogreg import kernels
 from fastlogreg.compat import ConvergenceWarning
 from fastlogreg.deferred import is_sparse_matrix, sp
+from fastlogreg.design.matrix import NO_WEIGHTS, read_only
 from fastlogreg.design.numpy_matrix import SMALL_ENTRIES
 from fastlogreg.estimators.cross_validation import LogisticRegressionCV
 from fastlogreg.estimators.logistic import LogisticRegression
@@ -64,7 +65,15 @@ def precompile(
         for job in tqdm(jobs, desc="fastlogreg: compiling", unit=" jobs"):
             job(rng)
     sigmoid(np.zeros(SMALL_ENTRIES + 1))
-    kernels.passes.add_blocks(1, np.zeros((2, 1)), np.zeros(1))  # only large fits reach it
+    compile_for_threads()
+
+
+def compile_for_threads() -> None:
+    """Compile the kernels that only fits on several threads reach."""
+    kernels.passes.add_blocks(1, np.zeros((2, 1)), np.zeros(1))
+    for dtype in (np.uint8, np.uint16, np.uint32):
+        kernels.table_fields.count_codes(1, read_only(np.zeros(1, dtype)), NO_WEIGHTS, np.zeros((1, 1)))
+    kernels.launch.call_on_pool(lambda: None, 1)
     kernels.launch.start_pool()
 
 

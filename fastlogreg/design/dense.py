@@ -11,6 +11,7 @@ from fastlogreg.design.array_matrix import ArrayMatrix
 from fastlogreg.design.compiled_matrix import CompiledMatrix, aligned_zeros
 from fastlogreg.design.matrix import read_only
 from fastlogreg.kernels.arguments import BOUNDED_ROWS, HALF, Dense, InColumns, InRows, Sparse
+from fastlogreg.kernels.tasks import by_rows
 from fastlogreg.kernels.threads import block_count
 
 # The float64 entries in a tile that stays in the first-level cache.
@@ -28,6 +29,8 @@ SHORTEST_RUN, LONGEST_RUN = 512, 2048
 COLUMN_RUN = 128
 # Rows in a tile copied from row-major input: several outputs need this many to reuse loads.
 PRODUCT_ROWS = 64
+# Copying an entry to fresh memory takes as long as reading this many.
+COPY_COST = 3
 # An entry picked out of a row or column costs a cache line.
 SCATTERED_COST = 8
 
@@ -112,7 +115,7 @@ class DenseMatrix(ArrayMatrix, CompiledMatrix):
         columns = np.arange(self.n_features) if columns is None else columns
         out = np.empty((len(rows), len(columns)), self.array.dtype, order="C" if self.storage.by_row else "F")
         whole_lines = len(columns) == self.n_features if self.storage.by_row else len(rows) == self.n_rows
-        n_blocks = block_count(out.size * (1 if whole_lines else SCATTERED_COST), self.n_jobs)
+        n_blocks = block_count(out.size * (COPY_COST if whole_lines else SCATTERED_COST), self.n_jobs)
         kernels.selection.take_dense(
             n_blocks, self.storage, rows, columns, for_kernels(out if self.storage.by_row else out.T)
         )
@@ -120,7 +123,13 @@ class DenseMatrix(ArrayMatrix, CompiledMatrix):
 
     @cached_property
     def by_column(self) -> tuple[Sparse, np.ndarray]:
-        data = np.subtract(self.array.T, self.centre[:, None], order="C").ravel()
+        data = by_rows(
+            np.subtract,
+            np.empty(self.array.shape[::-1]),
+            self.array.T,
+            self.centre[:, None],
+            operations=SCATTERED_COST,
+        ).ravel()
         indptr = np.arange(self.n_features + 1, dtype=np.uint64) * np.uint64(self.n_rows)
         copy = Sparse(read_only(data), None, indptr, self.n_features, self.n_rows, float(self.has_intercept))
         return copy, np.arange(self.n_features)

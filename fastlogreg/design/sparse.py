@@ -10,7 +10,7 @@ from fastlogreg.deferred import sp
 from fastlogreg.design.compiled_matrix import CompiledMatrix
 from fastlogreg.design.matrix import LARGEST_VALUE, read_only, refuse_value
 from fastlogreg.kernels.arguments import Sparse
-from fastlogreg.kernels.tasks import map_slices
+from fastlogreg.kernels.tasks import extremes
 from fastlogreg.kernels.threads import block_count
 
 TILE_ROWS = 64
@@ -44,8 +44,7 @@ def checked_storage(X: Any) -> Sparse:
             "The sparse matrix X is broken: its indptr must rise from 0 to its number of entries."
         )
     indices = unsigned(X.indices)
-    nnz = int(indptr[-1])
-    if nnz and max(map_slices(lambda entries: indices[entries].max(), nnz, nnz / 2)) >= line_length:
+    if indptr[-1] and extremes(indices[: indptr[-1]])[1] >= line_length:
         entry = np.argmax(indices >= line_length)
         line = np.searchsorted(indptr, entry, "right") - 1
         raise ValueError(

@@ -18,6 +18,7 @@ from fastlogreg.frames.features import UNSEEN, Categorical, Numeric
 from fastlogreg.frames.number_columns import chunks_of, column_of
 from fastlogreg.frames.output_names import OutputKey, output_names
 from fastlogreg.frames.statistics import count_codes
+from fastlogreg.kernels.tasks import extremes
 from fastlogreg.messages import RowError, listing
 
 # The matrix is dense up to this many columns, or while at least half of its cells are stored anyway.
@@ -99,13 +100,14 @@ class Layout:
         lookups = {}
         for category, _ in self.categorical:
             codes, levels = columns.factors[category.name]
-            if codes.max(initial=0) >= len(levels):  # kernels check no bounds
+            least, greatest = extremes(codes) if len(codes) else (1, 0)
+            if greatest >= len(levels):  # kernels check no bounds
                 raise ValueError(f"Column {category.name!r} is broken: a code lies beyond its categories.")
             lookup = np.fromiter(map(category.code_of.get, levels, repeat(UNSEEN)), np.int32, len(levels))
             lookups[category.name] = lookup
             is_unseen = lookup == UNSEEN
             # Code 0 is for missing values, and is nearly always the only one that training did not have.
-            if is_unseen[1:].any() or (is_unseen[0] and not codes.all()):
+            if is_unseen[1:].any() or (is_unseen[0] and not least):
                 rows = count_codes(codes, len(levels), None) * is_unseen
                 unseen_levels = list(dict.fromkeys(levels[k] for k in np.flatnonzero(rows).tolist()))
                 if unseen_levels:

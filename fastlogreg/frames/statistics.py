@@ -6,15 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from fastlogreg import kernels
+from fastlogreg.design.matrix import NO_WEIGHTS, read_only
 from fastlogreg.frames.columns import Columns, Level, Name
 from fastlogreg.frames.number_columns import column_of, weighted_sums
 from fastlogreg.frames.readers.base_table import Factors
 from fastlogreg.inputs.arrays import check_weights
-from fastlogreg.kernels.tasks import OPERATION, map_slices
+from fastlogreg.kernels.tasks import OPERATION, converted, task_count
 from fastlogreg.messages import listing
 
 # That many codes stay in cache while they are counted.
 _COUNTED_ROWS = 2**16
+# Spare counts keep the threads off each other's cache lines.
+_COUNTS_APART = 16
 
 
 @dataclass(frozen=True)
@@ -145,18 +149,19 @@ def count_levels(
 
 
 def count_codes(codes: np.ndarray, n_levels: int, weights: np.ndarray | None) -> np.ndarray:
-    """Return `np.bincount`, in runs of rows, since it first copies the codes to 64 bits."""
+    """Return `np.bincount`. That holds the GIL, so threads share the rows through a kernel."""
     step = max(_COUNTED_ROWS, 4 * n_levels)
-
-    def count(rows: slice) -> Any:
+    n_blocks = min(task_count(2 * OPERATION * len(codes)), len(codes) // step)
+    if n_blocks < 2:
         total: Any = np.zeros(n_levels, np.intp)
-        for start in range(rows.start, rows.stop, step):
-            run = slice(start, min(start + step, rows.stop))
+        for start in range(0, len(codes), step):  # since `np.bincount` first copies the codes to 64 bits
+            run = slice(start, start + step)
             total = total + np.bincount(codes[run], None if weights is None else weights[run], n_levels)
         return total
-
-    # Each thread's counts must be added up, so a column of very many levels is not shared.
-    return sum(map_slices(count, len(codes), 2 * OPERATION * len(codes) * _COUNTED_ROWS / step))
+    counts = np.zeros((n_blocks, n_levels + _COUNTS_APART))
+    per_row = NO_WEIGHTS if weights is None else read_only(converted(weights, np.float64))
+    kernels.table_fields.count_codes(n_blocks, read_only(np.ascontiguousarray(codes)), per_row, counts)
+    return counts.sum(axis=0)[:n_levels]
 
 
 def _numeric_sums(columns: Columns, weights: np.ndarray | None, with_sums: bool) -> list[NumericSums]:

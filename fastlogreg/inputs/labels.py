@@ -6,7 +6,7 @@ import numpy as np
 
 from fastlogreg.compat import DataConversionWarning
 from fastlogreg.inputs.containers import as_array, is_missing
-from fastlogreg.kernels.tasks import OPERATION, map_slices
+from fastlogreg.kernels.tasks import OPERATION, extremes, map_slices
 from fastlogreg.messages import RowError, listing, warn
 
 # Whole numbers within this range are coded by table look-up, without sorting.
@@ -117,10 +117,7 @@ def code_type(n_classes: int | np.integer) -> np.dtype:
 
 def encode_numbers(labels: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
     """Encode numeric labels, without sorting if there are two classes or they are nearby integers."""
-    work = 2 * OPERATION * len(labels)
-    extremes = np.array(map_slices(lambda rows: (labels[rows].min(), labels[rows].max()), len(labels), work))
-    low = extremes.min()
-    high = extremes.max()
+    low, high = extremes(labels)
     if labels.dtype.kind == "f" and not (np.isfinite(low) and np.isfinite(high)):
         refuse_missing(~np.isfinite(labels), name)
     is_high = np.empty(len(labels), bool)
@@ -129,7 +126,9 @@ def encode_numbers(labels: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarra
         np.equal(labels[rows], high, out=is_high[rows])
         return np.count_nonzero(is_high[rows]) + np.count_nonzero(labels[rows] == low)
 
-    if low != high and sum(map_slices(count_extremes, len(labels), work)) == len(labels):
+    if low != high and sum(map_slices(count_extremes, len(labels), 2 * OPERATION * len(labels))) == len(
+        labels
+    ):
         return np.array([low, high], labels.dtype), is_high.view(np.uint8)
     if labels.dtype.kind in "iu" and int(high) - int(low) < TABLE_RANGE and abs(int(high)) < 2**62:
         shifted = labels.astype(np.intp, copy=False) - int(low)

@@ -19,7 +19,9 @@ LARGEST_WHOLE = 2500
 # The columns in a panel. Its corner is factored on one thread.
 PANEL = 192
 # Multiply-adds that take as long as the unit of work, which is reading one entry of X.
-PRODUCTS_PER_ENTRY = 12
+PRODUCTS_PER_ENTRY = 8
+# A triangular solve takes this many times as long as a product of the same shape.
+SOLVE_SLOWDOWN = 2
 
 
 @cache
@@ -93,7 +95,7 @@ def factor_panel(done: np.ndarray, panel: np.ndarray) -> bool:
     map_slices(update, len(panel), done.size * width / PRODUCTS_PER_ENTRY)
     if not factor_whole(corner):
         return False
-    map_slices(divide, len(below), below.size * width / PRODUCTS_PER_ENTRY)
+    map_slices(divide, len(below), SOLVE_SLOWDOWN * below.size * width / PRODUCTS_PER_ENTRY)
     return True
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import types, uint64
 from numba.extending import intrinsic
 
 from fastlogreg.kernels.arguments import (
@@ -21,6 +21,7 @@ from fastlogreg.kernels.arguments import (
     Tabular,
 )
 from fastlogreg.kernels.jit import inlined, kernel
+from fastlogreg.kernels.launch import block_range, parallel
 from fastlogreg.kernels.numba_internals import cgutils
 from fastlogreg.kernels.simd import BYTE, INDEX, LANES, POINTER, Address, Emitter, element_type
 
@@ -176,3 +177,15 @@ def gather_numbers(X: Tabular, rows: np.ndarray, out: np.ndarray) -> None:
     """Write the rising `rows` of each numeric field down its column of `out`."""
     for field in range(X.n_numbers):
         gather_field(X, field, rows, out, field)
+
+
+@parallel
+def count_codes(
+    block: int, n_blocks: int, codes: np.ndarray, weights: np.ndarray, counts: np.ndarray
+) -> None:
+    """Add each row's weight, or 1, to `counts[block]` at its code. Codes past the end count as the last."""
+    start, stop = block_range(block, n_blocks, len(codes))
+    own = counts[block]
+    last = uint64(len(own) - 1)
+    for row in range(uint64(start), uint64(stop)):
+        own[min(uint64(codes[row]), last)] += weights[row] if len(weights) else 1.0

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,6 +23,8 @@ Answer = TypeVar("Answer")
 GIL_FACTOR = 4
 # The work of one NumPy operation on one number, in the unit of `block_count`.
 OPERATION = 2
+# A thread works on this many numbers at a time.
+CACHED_ENTRIES = 2**16
 
 # Tasks run on one thread unless a caller further up has entered `using_threads`.
 N_JOBS: ContextVar[int | None] = ContextVar("n_jobs", default=1)
@@ -52,18 +55,81 @@ def map_tasks(function: Callable[[Item], Answer], items: Sequence[Item], work: f
 
 def map_slices(function: Callable[[slice], Answer], size: int, work: float) -> list[Answer]:
     """Cut `range(size)` into a slice for each thread, and return `function` of each."""
-    n_slices = max(1, min(size, task_count(work)))
+    n_slices = min(size, task_count(work))
+    if n_slices < 2:
+        return [function(slice(0, size))]
     slices = [slice(size * k // n_slices, size * (k + 1) // n_slices) for k in range(n_slices)]
     return map_tasks(function, slices, work)
 
 
+def map_chunks(
+    function: Callable[[slice], Answer], size: int, entries: int, operations: float
+) -> list[Answer]:
+    """Cut `range(size)` into chunks whose temporaries stay in the cache, and return `function` of each.
+
+    The whole range stands for this many `entries`, on each of which the function makes that many `operations`.
+    """
+    if entries <= CACHED_ENTRIES:
+        return [function(slice(0, size))]
+    step = max(1, CACHED_ENTRIES * size // entries)
+
+    def in_chunks(part: slice) -> list[Answer]:
+        starts = range(part.start, part.stop, step)
+        return [function(slice(start, min(start + step, part.stop))) for start in starts]
+
+    return list(chain.from_iterable(map_slices(in_chunks, size, operations * OPERATION * entries)))
+
+
+def by_rows(
+    function: Callable[..., np.ndarray], out: np.ndarray, *arrays: Any, operations: float = 1
+) -> np.ndarray:
+    """Set `out[:] = function(*arrays)` in chunks of the first axis, and return `out`."""
+
+    def fill(rows: slice) -> None:
+        out[rows] = function(*(array[rows] for array in arrays))
+
+    map_chunks(fill, len(out), out.size, 1 + operations)
+    return out
+
+
+def by_columns(
+    function: Callable[..., Answer], first: np.ndarray, *others: Any, operations: float = 1
+) -> list[Answer]:
+    """Return `function` of each chunk of the arguments' last axis."""
+    if first.size <= CACHED_ENTRIES:
+        return [function(first, *others)]
+
+    def of_chunk(columns: slice) -> Answer:
+        return function(first[..., columns], *(other[..., columns] for other in others))
+
+    return map_chunks(of_chunk, first.shape[-1], first.size, operations)
+
+
+def copied(values: np.ndarray, dtype: Any = np.float64) -> np.ndarray:
+    """Return a copy of this dtype, in C order."""
+    if values.size <= CACHED_ENTRIES:
+        return values.astype(dtype, "C")
+    return by_rows(np.asarray, np.empty(values.shape, dtype), values)
+
+
 def converted(values: np.ndarray, dtype: Any) -> np.ndarray:
     """Return `np.ascontiguousarray(values, dtype)`."""
-    if values.dtype == dtype or task_count(OPERATION * values.size) == 1:
-        return np.ascontiguousarray(values, dtype)
-    out = np.empty(values.shape, dtype)
-    map_slices(lambda part: np.copyto(out[part], values[part], "unsafe"), len(out), OPERATION * out.size)
-    return out
+    return values if values.dtype == dtype and values.flags.c_contiguous else copied(values, dtype)
+
+
+def gathered(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return `values[rows]` for a vector. Each of them is likely to miss the cache."""
+    return by_rows(values.__getitem__, np.empty(len(rows), values.dtype), rows, operations=6)
+
+
+def extremes(values: np.ndarray) -> tuple[Any, Any]:
+    """Return the least and the greatest value of an array that is not empty. They are NaN if any value is."""
+    if values.size <= CACHED_ENTRIES:
+        return values.min(), values.max()
+    found = np.array(
+        map_slices(lambda rows: (values[rows].min(), values[rows].max()), len(values), values.nbytes / 2)
+    )
+    return found.min(), found.max()
 
 
 def run_tasks(

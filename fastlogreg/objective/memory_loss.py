@@ -20,7 +20,7 @@ from fastlogreg.design.numpy_matrix import NumpyMatrix
 from fastlogreg.design.sparse import SparseMatrix
 from fastlogreg.design.table_matrix import TableMatrix
 from fastlogreg.kernels.arguments import Target
-from fastlogreg.kernels.tasks import OPERATION, converted, map_slices
+from fastlogreg.kernels.tasks import OPERATION, by_rows, converted, gathered, map_slices
 from fastlogreg.kernels.threads import block_count
 from fastlogreg.objective.interface import (
     RELATIVE_BLUR,
@@ -290,14 +290,14 @@ class MemoryLoss(Loss):
     def take(self, rows: np.ndarray, factors: np.ndarray | float, columns: np.ndarray | None) -> Self:
         """Copy these rows and columns, and multiply the rows' weights by `factors`."""
         labels, weights, offsets = self.target
-        weights = (weights[rows] if len(weights) else np.ones(len(rows))) * factors
+        weights = (gathered(weights, rows) if len(weights) else np.ones(len(rows))) * factors
         target = make_target(
-            labels[rows], weights, offsets[:, rows] if offsets.size else None, self.n_classes
+            gathered(labels, rows), weights, offsets[:, rows] if offsets.size else None, self.n_classes
         )
         taken = type(self)(self.design.take(rows, columns), target, self.n_classes, self.meter)
         self.meter.entries += taken.n_entries
         if columns is None and "scan" in vars(self):
-            taken.scan = self.scan[0][rows], self.column_bounds
+            taken.scan = gathered(self.scan[0], rows), self.column_bounds
         return taken
 
 
@@ -370,7 +370,10 @@ class MemoryHessian(HessianOperator):
     @cached_property
     def diagonal_weights(self) -> np.ndarray:
         """The diagonal of each Dᵢ, as outputs × rows."""
-        return self.state if len(self.state) == 1 else self.state * (1 - self.state) * self.loss.weights
+        if len(self.state) == 1:
+            return self.state
+        weights = self.loss.weights
+        return by_rows(lambda p: p * (1 - p) * weights, np.empty(self.state.shape), self.state, operations=3)
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         self.loss.meter.entries += self.loss.n_entries
@@ -379,13 +382,19 @@ class MemoryHessian(HessianOperator):
         return moments
 
     def largest_move(self, step: np.ndarray) -> float:
-        moves = self.loss.margins(step).T
-        has_curvature = self.state > 0
-        if len(step) == 1:
-            return float(np.abs(moves, out=moves).max(where=has_curvature, initial=0))
-        spread = moves.max(axis=0, where=has_curvature, initial=-np.inf)
-        spread -= moves.min(axis=0, where=has_curvature, initial=np.inf)
-        return float(spread.max(where=self.loss.weights > 0, initial=0))
+        all_moves = self.loss.margins(step).T
+        weights = self.loss.target.weights
+
+        def largest_in(rows: slice) -> float:
+            moves = all_moves[:, rows]
+            has_curvature = self.state[:, rows] > 0
+            if len(step) == 1:
+                return float(np.abs(moves, out=moves).max(where=has_curvature, initial=0))
+            spread = moves.max(axis=0, where=has_curvature, initial=-np.inf)
+            spread -= moves.min(axis=0, where=has_curvature, initial=np.inf)
+            return float(spread.max(where=weights[rows] > 0 if len(weights) else True, initial=0))
+
+        return float(np.max(map_slices(largest_in, all_moves.shape[1], 6 * OPERATION * all_moves.size)))
 
     def columns(self, subset: np.ndarray, n_rows: float = np.inf) -> Self:
         if 2 * n_rows > self.loss.n_rows:

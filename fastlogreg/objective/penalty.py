@@ -1,11 +1,12 @@
 """The elastic-net penalty and the bounds on coefficients."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from fastlogreg.caching import cached_property
+from fastlogreg.kernels.tasks import by_columns
 from fastlogreg.objective.vectors import inner
 
 
@@ -77,15 +78,30 @@ class Penalty:
         kept = np.append(subset, -1)
         return type(self)(self.l1[kept], self.l2[kept], self.lower[kept], self.upper[kept])
 
+    def __getitem__(self, index: Any) -> Self:
+        """Return a view of a slice of the columns, for `by_columns`. It need not end with the intercept."""
+        part = type(self)(self.l1[index], self.l2[index], self.lower[index], self.upper[index])
+        vars(part).update(
+            is_smooth=self.is_smooth, is_bounded=self.is_bounded, inverse_l2=self.inverse_l2[index]
+        )
+        return part
+
     def value(self, coef: np.ndarray) -> float:
-        ridge = inner(self.l2 * coef, coef) / 2
-        return ridge if self.is_smooth else ridge + sum((np.abs(coef) @ self.l1).tolist())
+        def of_chunk(coef: np.ndarray, penalty: Penalty) -> float:
+            ridge = inner(penalty.l2 * coef, coef) / 2
+            return ridge if penalty.is_smooth else ridge + sum((np.abs(coef) @ penalty.l1).tolist())
+
+        return sum(by_columns(of_chunk, coef, self, operations=3))
 
     def change(self, coef: np.ndarray, step: np.ndarray) -> float:
         """Return P(coef + step) − P(coef), without the cancellation of subtracting the two."""
-        weighted_step = self.l2 * step
-        ridge = inner(weighted_step, coef) + inner(weighted_step, step) / 2
-        return ridge if self.is_smooth else ridge + self.l1_change(coef, step)
+
+        def of_chunk(coef: np.ndarray, step: np.ndarray, penalty: Penalty) -> float:
+            weighted_step = penalty.l2 * step
+            ridge = inner(weighted_step, coef) + inner(weighted_step, step) / 2
+            return ridge if penalty.is_smooth else ridge + penalty.l1_change(coef, step)
+
+        return sum(by_columns(of_chunk, coef, step, self, operations=4))
 
     def l1_change(self, coef: np.ndarray, step: np.ndarray) -> float:
         return sum(((np.abs(coef + step) - np.abs(coef)) @ self.l1).tolist())

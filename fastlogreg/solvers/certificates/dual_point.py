@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastlogreg.kernels.tasks import by_columns
 from fastlogreg.objective.accurate_gradient import accurate_gradient_of
 from fastlogreg.objective.memory_loss import MemoryHessian, MemoryLoss
 from fastlogreg.objective.penalised_loss import Objective
@@ -112,7 +113,13 @@ def dual_certificate(
     scale = feasible_scale(penalty, gradient)
     gradient *= scale
     residuals *= scale
-    least_losses = entropies(outcomes + residuals) + np.einsum("ki,ik->i", residuals, log_odds)
-    loss_gap = loss_value - least_losses @ loss.weights
+
+    def least_loss(
+        outcomes: np.ndarray, residuals: np.ndarray, log_odds: np.ndarray, weights: np.ndarray
+    ) -> float:
+        return weights @ (entropies(outcomes + residuals) + np.einsum("ki,ki->i", residuals, log_odds))
+
+    by_row = outcomes, residuals, log_odds.T, loss.weights
+    loss_gap = loss_value - sum(by_columns(least_loss, *by_row, operations=30))
     gap = loss_gap + feasible_gap(penalty, coef, gradient) + ROUND_OFF * loss.class_totals.sum()
     return CertifiedPoint(coef, value, Certificate(gap, None, lambda _: residuals))

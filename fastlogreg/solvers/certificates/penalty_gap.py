@@ -9,6 +9,7 @@ Unpenalised columns are left out here. Each certificate must make their gradient
 
 import numpy as np
 
+from fastlogreg.kernels.tasks import by_columns
 from fastlogreg.objective.penalty import Penalty, shrink
 from fastlogreg.objective.vectors import inner
 from fastlogreg.solvers.certificates.bound import Certificate
@@ -23,14 +24,20 @@ def feasible_scale(penalty: Penalty, gradient: np.ndarray) -> float:
     """Return the largest θ that makes a dual point with this gradient feasible."""
     if penalty.is_smooth:
         return 1.0
+    return 1 / max(1, np.max(by_columns(largest_l1_ratio, gradient, penalty, operations=8)))
+
+
+def largest_l1_ratio(gradient: np.ndarray, penalty: Penalty) -> float:
     limited = is_limited(penalty, gradient) & (penalty.l1 > 0)
-    return 1 / max(
-        1, np.divide(np.abs(gradient), penalty.l1, out=np.zeros_like(gradient), where=limited).max()
-    )
+    return np.divide(np.abs(gradient), penalty.l1, out=np.zeros_like(gradient), where=limited).max()
 
 
 def feasible_gap(penalty: Penalty, coef: np.ndarray, gradient: np.ndarray) -> float:
     """Return the penalty gap at `coef`, for a feasible dual point with this gradient."""
+    return sum(by_columns(gap_of_columns, coef, gradient, penalty, operations=4 if penalty.is_smooth else 20))
+
+
+def gap_of_columns(coef: np.ndarray, gradient: np.ndarray, penalty: Penalty) -> float:
     if penalty.is_smooth:
         residual = penalty.l2 * coef
         residual += gradient

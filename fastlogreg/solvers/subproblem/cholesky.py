@@ -7,6 +7,7 @@ import numpy as np
 from fastlogreg.deferred import blas, lapack
 from fastlogreg.kernels.arguments import LEAST_CURVATURE
 from fastlogreg.kernels.factorisation import factor_in_panels
+from fastlogreg.kernels.tasks import by_rows, copied
 from fastlogreg.objective.penalty import Penalty
 
 # Added to the diagonal, relative to it. It is just enough for exactly collinear columns to factor.
@@ -52,7 +53,7 @@ def cholesky(
     diagonal = matrix.diagonal() if diagonal is None else diagonal
     damping = least_damping
     while True:
-        damped = matrix.copy()
+        damped = copied(matrix)
         damped.reshape(-1)[:: len(matrix) + 1] += damping * diagonal
         if factor_in_place(damped.T):
             return damped.T
@@ -81,4 +82,6 @@ def is_reliable(factor: np.ndarray, diagonal: np.ndarray) -> bool:
     if math.prod((factor.diagonal() ** 2 / diagonal).tolist()) > math.e * RELIABLE_EIGENVALUE:
         return True
     # With a norm of 1 given, LAPACK's reciprocal condition number estimates the smallest eigenvalue.
-    return lapack.dpocon(factor / np.sqrt(diagonal)[:, None], 1.0, "L")[0] > RELIABLE_EIGENVALUE
+    lengths = np.sqrt(diagonal)
+    scaled = by_rows(lambda columns: columns / lengths, np.empty(factor.shape), factor.T).T
+    return lapack.dpocon(scaled, 1.0, "L")[0] > RELIABLE_EIGENVALUE

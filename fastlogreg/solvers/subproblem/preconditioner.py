@@ -3,11 +3,13 @@
 The intercept is eliminated first, which centres every column on its curvature-weighted mean.
 """
 
+from functools import partial
+
 import numpy as np
 
 from fastlogreg.kernels.arguments import LEAST_CURVATURE
 from fastlogreg.kernels.factorisation import cholesky_work
-from fastlogreg.kernels.tasks import OPERATION, map_tasks
+from fastlogreg.kernels.tasks import OPERATION, by_columns, map_tasks
 from fastlogreg.objective.coordinate_state import ColumnMoments
 from fastlogreg.objective.interface import CANCELLATION, Shape
 from fastlogreg.objective.penalised_loss import Objective, Point
@@ -119,9 +121,15 @@ class Preconditioner:
     def apply(self, residual: np.ndarray, is_free: np.ndarray | None = None) -> np.ndarray:
         """Return about H⁻¹·residual, over the coefficients that are marked free, or over all."""
         means, diagonal, _ = self.moments
-        direction = means * -residual[:, -1:]
-        direction += residual
-        direction /= diagonal
+        direction = np.empty_like(means)
+        of_intercept = -residual[:, -1:]
+
+        def scale(out: np.ndarray, residual: np.ndarray, means: np.ndarray, diagonal: np.ndarray) -> None:
+            np.multiply(means, of_intercept, out=out)
+            out += residual
+            out /= diagonal
+
+        by_columns(scale, direction, residual, means, diagonal, operations=4)
         if is_free is not None:
             direction[~is_free] = 0
         self.n_uses += 1
@@ -137,10 +145,10 @@ class Preconditioner:
         for index, (classes, kept) in enumerate(zip(groups, free_sets, strict=True)):
             if kept.any():
                 part = classes, self.block_features[kept]
-                scale = np.sqrt(diagonal[part])
-                solved = solve_factored(self.factors[index][1], (direction[part] * scale).T)
-                direction[part] = solved.T / scale
-        direction[:, -1] -= np.einsum("kj,kj->k", means, direction)
+                lengths = np.sqrt(diagonal[part])
+                solved = solve_factored(self.factors[index][1], (direction[part] * lengths).T)
+                direction[part] = solved.T / lengths
+        direction[:, -1] -= sum(by_columns(partial(np.einsum, "kj,kj->k"), means, direction))
         return self.penalty.balance(direction)
 
 
