@@ -80,7 +80,7 @@ class CompiledMatrix(DesignMatrix):
         """Return how many blocks of rows a pass with this many outputs is split into."""
         # Each block has sums of its own to clear and add up, which must not cost more than its rows do.
         work = self.n_entries + ROW_WORK * self.n_rows
-        n_blocks = min(block_count(work * n_outputs, self.n_jobs), max(1, work // (2 * self.n_features + 1)))
+        n_blocks = min(block_count(work * n_outputs, self.n_jobs), max(1, work // (self.n_features + 1)))
         return min(n_blocks, affordable_copies(8 * n_outputs * self.n_features, n_blocks))
 
     @cached_property

@@ -67,7 +67,7 @@ def map_chunks(
 ) -> list[Answer]:
     """Cut `range(size)` into chunks whose temporaries stay in the cache, and return `function` of each.
 
-    The whole range stands for this many `entries`, on each of which the function makes that many `operations`.
+    The whole range stands for `entries` numbers, on each of which the function makes about `operations`.
     """
     if entries <= CACHED_ENTRIES:
         return [function(slice(0, size))]

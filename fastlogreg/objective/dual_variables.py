@@ -14,6 +14,7 @@ from fastlogreg.deferred import special
 from fastlogreg.design.compiled_matrix import added_up
 from fastlogreg.design.matrix import PILOT_ROWS, spread_rows
 from fastlogreg.kernels.arguments import LEAST_CURVATURE
+from fastlogreg.kernels.tasks import by_rows, gathered, map_chunks
 from fastlogreg.kernels.threads import block_count
 from fastlogreg.objective.interface import Evaluation
 from fastlogreg.objective.memory_loss import MemoryHessian, MemoryLoss
@@ -22,7 +23,7 @@ from fastlogreg.objective.penalty import Penalty
 # The rows' Lipschitz constants grow with the number of copies, so more threads than this gain little.
 MAX_COPIES = 16
 # A copy slows convergence, which only this many entries × outputs of parallel work repay.
-MIN_WORK_PER_COPY = 2**20
+MIN_WORK_PER_COPY = 2**18
 # Copies are averaged after every epoch, so each must serve this many entries for each of its columns.
 MIN_ENTRIES_PER_COPIED_COLUMN = 5
 # A table's entries take several operations each to update, so each counts as this many entries of X.
@@ -62,7 +63,7 @@ def copy_count(loss: MemoryLoss) -> int:
         MIN_ENTRIES_PER_COPIED_COLUMN * loss.n_features, MIN_WORK_PER_COPY // loss.n_outputs
     )
     affordable = min(MAX_COPIES, loss.n_entries // entries_per_copy)
-    return max(1, min(loss.compiled_design.block_count(loss.n_outputs), affordable))
+    return max(1, min(loss.n_threads, affordable))
 
 
 class DualVariables:
@@ -93,7 +94,7 @@ class DualVariables:
         # Drawing a permutation is serial and slow, so each epoch shuffles the last order in the same way.
         n_buckets = math.ceil(loss.design.n_rows / kernels.dual_epochs.BUCKET_ROWS)
         self.shuffle = np.random.default_rng(0).permutation(n_buckets)
-        self.order = np.arange(n_buckets)
+        self.order = np.arange(n_buckets, dtype=np.uint32 if n_buckets < 2**32 else np.uint64)
         # These two are views, which the kernels keep up to date.
         self.probabilities = self.duals[:, kernels.dual_epochs.PROBABILITIES].T  # outputs × rows
         self.coef = self.proximal.coef.T  # outputs × columns
@@ -110,18 +111,24 @@ class DualVariables:
         logits = self.loss.log_odds(coef)
         self.duals[:, kernels.dual_epochs.LOGITS] = logits
         self.probabilities[:] = special.expit(logits.T) if len(coef) == 1 else evaluation.hessian.state
-        self.tables[:, : self.n_columns, :-1] -= evaluation.gradient.T
+        self.tables[0, : self.n_columns, :-1] = -evaluation.gradient.T
         self.is_cold = False
 
     def add_proximal_term(self, scale: float) -> None:
         """Centre the first proximal term on the starting coefficients, and add it to the tables."""
         proximal = self.proximal
-        ridge = np.maximum(np.maximum(proximal.l2, proximal.min_ridge), scale * proximal.shape)
-        proximal.weights[:] = ridge - proximal.l2
-        proximal.centres[:] = proximal.coef
-        lines = self.tables[:, : self.n_columns]
-        lines[:, :, :-1] += proximal.weights[:, None] * proximal.centres
-        lines[:, :, -1] = np.divide(1, ridge, out=np.zeros(self.n_columns), where=ridge > 0)
+
+        def add(columns: slice) -> None:
+            l2 = proximal.l2[columns]
+            ridge = np.maximum(np.maximum(l2, proximal.min_ridge[columns]), scale * proximal.shape[columns])
+            proximal.weights[columns] = ridge - l2
+            proximal.centres[columns] = proximal.coef[columns]
+            lines = self.tables[0, columns]
+            lines[:, :-1] += proximal.weights[columns, None] * proximal.centres[columns]
+            np.divide(1, ridge, out=lines[:, -1], where=ridge > 0)
+            self.tables[1:, columns] = lines
+
+        map_chunks(add, self.n_columns, proximal.coef.size, 10 + 2 * len(self.tables))
 
     def weighted(self, values: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
         """Return `values`, one for each of `rows`, times those rows' sample weights."""
@@ -130,8 +137,12 @@ class DualVariables:
 
     def row_curvatures(self, rows: np.ndarray | slice) -> np.ndarray:
         """Return the weight times the largest p·(1 - p) of each of these rows."""
-        probabilities = self.probabilities[:, rows]
-        return self.weighted((probabilities * (1 - probabilities)).max(axis=0), rows)
+        probabilities = self.probabilities.T[rows]
+        curvatures = np.empty(len(probabilities))
+        by_rows(
+            lambda p: (p * (1 - p)).max(axis=1), curvatures, probabilities, operations=4 * self.loss.n_outputs
+        )
+        return self.weighted(curvatures, rows)
 
     def column_curvature(self, one_row_in: int | None) -> ColumnCurvature:
         """Sum the rows' curvature by column, over all rows or over a sample `one_row_in` times smaller."""
@@ -160,7 +171,7 @@ class DualVariables:
         """Update each row's probabilities once, in random order. `move_centres` must follow."""
         loss = self.loss
         epoch = kernels.dual_epochs.binary_epoch if loss.n_outputs == 1 else kernels.dual_epochs.softmax_epoch
-        self.order = self.order.take(self.shuffle)
+        self.order = gathered(self.order, self.shuffle)
         n_copies = len(self.tables)
         totals = np.empty((n_copies, 3))
         X = loss.compiled_design.storage
@@ -185,6 +196,6 @@ class DualVariables:
 
     def gradient(self) -> np.ndarray:
         """Return Σᵢ sᵢ·(pᵢ - yᵢ)·xᵢ, outputs × columns, from the linear terms and without a pass."""
-        gradient = self.proximal.weights[:, None] * self.proximal.centres
-        gradient -= self.tables[0, : self.n_columns, :-1]
-        return gradient.T
+        proximal = self.proximal
+        terms = proximal.weights[:, None], proximal.centres, self.tables[0, : self.n_columns, :-1]
+        return by_rows(lambda rho, c, v: rho * c - v, np.empty(proximal.coef.shape), *terms, operations=3).T

@@ -138,6 +138,10 @@ class MemoryLoss(Loss):
     def weights(self) -> np.ndarray:
         return self.target.weights if len(self.target.weights) else np.ones(self.design.n_rows)
 
+    def weighted(self, values: np.ndarray) -> np.ndarray:
+        """Return outputs × rows of values times the rows' weights. Without weights, that is `values` itself."""
+        return values * self.target.weights if len(self.target.weights) else values
+
     @cached_property
     def pilot_rows(self) -> np.ndarray:
         """A few rows with weight, spread over all of them, from which typical values are judged."""
@@ -237,7 +241,7 @@ class MemoryLoss(Loss):
     def gradient_of(self, residuals: np.ndarray) -> np.ndarray:
         """Return the gradient that the loss would have if the rows had these `residuals`."""
         self.meter.entries += self.n_entries
-        return self.design.sums(np.multiply(residuals, self.weights, order="C"))
+        return self.design.sums(converted(self.weighted(residuals), np.float64))
 
     def power_sums(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the weighted sums of the centred columns, and of their squares."""
@@ -347,7 +351,7 @@ class MemoryHessian(HessianOperator):
             moves = loss.design.margins(direction)
             if len(moves) == 1:
                 return loss.design.sums(self.state * moves)
-            return loss.design.sums(softmax_changes(self.state, moves) * loss.weights)
+            return loss.design.sums(loss.weighted(softmax_changes(self.state, moves)))
         design = loss.compiled_design
         products = design.new_sums(len(direction))
         kernels.passes.hessian_product(
@@ -372,8 +376,9 @@ class MemoryHessian(HessianOperator):
         """The diagonal of each Dᵢ, as outputs × rows."""
         if len(self.state) == 1:
             return self.state
-        weights = self.loss.weights
-        return by_rows(lambda p: p * (1 - p) * weights, np.empty(self.state.shape), self.state, operations=3)
+        return by_rows(
+            lambda p: self.loss.weighted(p * (1 - p)), np.empty(self.state.shape), self.state, operations=3
+        )
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
         self.loss.meter.entries += self.loss.n_entries

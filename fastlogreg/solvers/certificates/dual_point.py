@@ -69,7 +69,7 @@ def corrected(
     narrow = loss.columns(exact)
     is_binary = loss.n_outputs == 1
     hessian = MemoryHessian(
-        narrow, probabilities * (1 - probabilities) * loss.weights if is_binary else probabilities
+        narrow, loss.weighted(probabilities * (1 - probabilities)) if is_binary else probabilities
     )
     block = ExactBlock(objective, exact, hessian, value)
     coef = coef.copy("K")
@@ -85,7 +85,9 @@ def corrected(
             return None
         if len(penalty.unpenalised_features) and not is_within_radius(narrow, hessian, solution.step):
             return None
-        probabilities = probabilities + np.where(loss.weights > 0, hessian.residual_changes(solution.step), 0)
+        changes = hessian.residual_changes(solution.step)
+        changes[:, np.flatnonzero(loss.target.weights == 0)] = 0
+        probabilities = probabilities + changes
         coef[:, block.columns] += solution.step
     return (probabilities, coef) if 0 <= probabilities.min() <= probabilities.max() <= 1 else None
 

@@ -152,7 +152,9 @@ class DualAscentRun(Run):
         del gradient  # with many classes it is large
         if not self.optimism * forecast <= allowed_gap:
             # A forecast costs as much as an epoch of few rows, and an epoch gains less than a factor of ten.
-            self.next_forecast = self.n_epochs + np.log10(self.optimism * forecast / allowed_gap)
+            # Threads that work on copies need more epochs for that.
+            decades = np.log10(self.optimism * forecast / allowed_gap)
+            self.next_forecast = self.n_epochs + decades * max(1, np.sqrt(state.n_copies / 2))
             return False
 
         coef, value, certificate = dual_certificate(

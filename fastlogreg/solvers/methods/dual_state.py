@@ -30,6 +30,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastlogreg.kernels.arguments import LEAST_CURVATURE
+from fastlogreg.kernels.tasks import map_chunks
 from fastlogreg.objective.dual_variables import DualVariables, EpochTotals, MoveTotals
 from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.objective.penalised_loss import Objective, Point, log_class_priors
@@ -42,7 +43,11 @@ MIN_CONDITION = 0.45
 MAX_CONDITION = 1.5
 # An L2 penalty often meets this one with no proximal term, so smooth problems start there.
 SMOOTH_CONDITION = 1.0
-# No column may add more than this, or the intercept or a column in raw units would dominate every row.
+# With more columns than rows, the rows are nearly independent, and SDCA is quick at any condition number. So
+# under L2 both of those are multiplied by this for each column per row, up to a limit.
+LEEWAY_PER_COLUMN = 3
+MOST_LEEWAY = 30
+# No column may add more than this fraction, or the intercept or a column in raw units would dominate.
 MAX_COLUMN_CONDITION = 0.02
 
 # Below this ratio of the objective's curvature along a move to the proximal term's, the outer iteration lags.
@@ -98,13 +103,14 @@ class DualState:
         self.coef = self.duals.coef
         self.probabilities = self.duals.probabilities
         self.proximal_weights = self.duals.proximal.weights
+        self.n_copies = len(self.duals.tables)
         self.proximal_shape = self.duals.proximal.shape
 
         if start and start.coef[:, :-1].any():
             self.duals.start_warm(start.coef, start.loss)
         else:
             self.duals.start_cold(objective.null_model(), np.exp(log_class_priors(loss))[-loss.n_outputs :])
-        self.size_proximal_term(SMOOTH_CONDITION if penalty.is_smooth else MIN_CONDITION)
+        self.size_proximal_term(None)
         self.duals.add_proximal_term(self.proximal_scale)
 
         self.last_gap = np.inf
@@ -112,27 +118,48 @@ class DualState:
         self.momentum = 0.0
         self.curvature_ratio = 1.0  # the objective's curvature along the last move, over the proximal term's
 
-    def size_proximal_term(self, target_condition: float) -> None:
-        """Choose the shape and scale of the proximal weights that give the rows this mean condition number.
+    def size_proximal_term(self, last_condition: float | None) -> None:
+        """Choose the shape and scale of the proximal weights, which set the rows' mean condition number.
 
         Column j adds conditionⱼ / ridgeⱼ to it, where ridgeⱼ = l2ⱼ + ρⱼ. In units of each column's mean
-        square, the ridges that reach the target with the least sum grow as the root of the column's count.
+        square, the ridges that reach a target with the least sum grow as the root of the column's count.
         """
-        sample_suffices = self.duals.is_cold and self.penalty.is_smooth
-        columns = self.duals.column_curvature(FIRST_SAMPLE_RATIO if sample_suffices else None)
+        is_smooth = self.penalty.is_smooth
+        columns = self.duals.column_curvature(
+            FIRST_SAMPLE_RATIO if self.duals.is_cold and is_smooth else None
+        )
         self.total_curvature = columns.total
         self.diagonal = columns.diagonal
+        leeway = 1.0
+        if is_smooth:
+            columns_per_row = np.count_nonzero(columns.diagonal) / self.loss.n_rows
+            leeway = np.clip(LEEWAY_PER_COLUMN * columns_per_row, 1, MOST_LEEWAY)
+        self.max_condition = leeway * MAX_CONDITION
+        if last_condition is not None:
+            target_condition = np.clip(last_condition, MIN_CONDITION, self.max_condition)
+        else:
+            target_condition = leeway * SMOOTH_CONDITION if is_smooth else MIN_CONDITION
+        condition_under_l2 = columns.condition @ self.penalty.inverse_l2
+        column_limit = MAX_COLUMN_CONDITION * np.clip(condition_under_l2, 1, leeway)
+
+        def set_shape(part: slice) -> float:
+            """Fill in these columns, and return their condition under the ridge of a scale of 1."""
+            counts = columns.counts[part]
+            mean_squares = columns.diagonal[part] / (counts + LEAST_CURVATURE)
+            proximal.shape[part] = mean_squares * np.sqrt(counts + EXTRA_ROWS * columns.typical_row)
+            proximal.min_ridge[part] = columns.condition[part] / column_limit
+            return (columns.condition[part] / (proximal.shape[part] + LEAST_CURVATURE)).sum()
+
+        def condition_of(part: slice) -> float:
+            floor = np.maximum(proximal.min_ridge[part], proximal.l2[part]) + LEAST_CURVATURE
+            return (columns.condition[part] / np.maximum(floor, scale * proximal.shape[part])).sum()
 
         proximal = self.duals.proximal
-        proximal.min_ridge[:] = columns.condition / MAX_COLUMN_CONDITION
-        proximal.shape[:] = columns.diagonal / (columns.counts + LEAST_CURVATURE)  # the mean square
-        proximal.shape[:] *= np.sqrt(columns.counts + EXTRA_ROWS * columns.typical_row)
-        scale = (columns.condition / (proximal.shape + LEAST_CURVATURE)).sum() / target_condition
-
+        n_columns = len(proximal.shape)
+        scale = sum(map_chunks(set_shape, n_columns, n_columns, 14)) / target_condition
         # Some columns have a larger ridge than that scale gives them, so a smaller scale may do.
-        floor = np.maximum(proximal.min_ridge, proximal.l2) + LEAST_CURVATURE
         for _ in range(MAX_SIZING_STEPS):
-            condition = (columns.condition / np.maximum(floor, scale * proximal.shape)).sum()
+            condition = sum(map_chunks(condition_of, n_columns, n_columns, 8))
             if condition > SIZING_TOLERANCE * target_condition:
                 break
             scale *= (condition / target_condition) ** 2
@@ -162,11 +189,11 @@ class DualState:
         outer_lags = self.curvature_ratio < OUTER_LAG_RATIO
         curvature_change = rows.curvature / self.total_curvature
         if not 1 / STALE_CURVATURE_RATIO < curvature_change < STALE_CURVATURE_RATIO:
-            self.size_proximal_term(np.clip(rows.condition, MIN_CONDITION, MAX_CONDITION))
+            self.size_proximal_term(rows.condition)
         elif inner_lags and rows.condition > MIN_CONDITION:
             self.proximal_scale *= min(rows.condition / MIN_CONDITION, MAX_SCALE_CHANGE)
-        elif outer_lags or rows.condition > MAX_CONDITION:
-            factor = rows.condition / MAX_CONDITION  # aims at MAX_CONDITION, from either side
+        elif outer_lags or rows.condition > self.max_condition:
+            factor = rows.condition / self.max_condition  # aims at that limit, from either side
             self.proximal_scale *= np.clip(factor, 1 / MAX_SCALE_CHANGE, MAX_SCALE_CHANGE)
 
     def adapt_momentum(self, gap: float, move: MoveTotals) -> None:
