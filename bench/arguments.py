@@ -1,4 +1,4 @@
-"""What the two commands' options have in common."""
+"""What the commands' options have in common."""
 
 import argparse
 import math
@@ -9,6 +9,12 @@ def positive(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"{text} is not a positive number")
     return float(text)
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a count of at least 1")
+    return int(text)
 
 
 def matching(names: list[str], patterns: list[str]) -> list[str]:

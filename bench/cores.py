@@ -1,11 +1,14 @@
 """Projects a job's time on more cores than this machine has: `python -m bench.cores gaussian "tfidf_*"`.
 
 The job is planned and cut into blocks as it would be for that many threads, so extra copies and extra epochs
-are counted. The blocks then run one after another, each timed, and a launch is charged the time of its busiest
-thread plus the measured cost of launching. Everything else is charged in full. Memory bandwidth and the
-traffic between caches are ignored, so a real machine will gain less.
+are counted. The blocks then run one after another, each timed. A launch is charged the time of its busiest
+thread, plus the measured cost of launching. Python tasks, such as folds and the parts of a factorisation, are
+timed in the same way, except that the time for which they hold the GIL is charged in full. So is all else.
+
+Memory bandwidth and the traffic between caches are ignored, so a real machine will gain less.
 """
 
+import argparse
 import ctypes
 import heapq
 import math
@@ -17,6 +20,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -24,12 +28,17 @@ import numba
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+import fastlogreg
+from bench import frames, measure
+from bench.arguments import count, matching, positive
 from bench.measure import Call
+from bench.workloads import WORKLOADS, Maker, file_workloads
 from fastlogreg import kernels
 from fastlogreg.kernels import launch, tasks, threads
 from fastlogreg.kernels.numba_internals import machine_code_address
 
 TIMED_LAUNCHES = 1000
+RUN_TASKS = tasks.run_tasks
 # The seconds between two samples of whether the GIL is held.
 SAMPLE_SECONDS = 1e-4
 
@@ -70,16 +79,15 @@ def time_blocks(function: int, data: int, n_blocks: int) -> None:
         block_seconds.append(time.perf_counter() - start)
 
 
+@numba.njit
+def loop(function: int, data: int, counter: int, n_blocks: int) -> int:
+    time_blocks(function, data, n_blocks)
+    return 0
+
+
 @cache
 def timing_loop() -> int:
     """The address of a loop that stands in for `launch.run_blocks`, and fills `block_seconds`."""
-
-    @numba.njit
-    def loop(function: int, data: int, counter: int, n_blocks: int) -> int:
-        time_blocks(function, data, n_blocks)
-        return 0
-
-    timing_loop.keeps = loop  # type: ignore[attr-defined]
     return machine_code_address(loop, (numba.int64,) * 4)
 
 
@@ -179,8 +187,96 @@ def imagined(n_threads: int) -> Iterator[Machine]:
 
 
 def project(job: Call, threads: int) -> float:
-    """The seconds that `job()` would take on this many cores. Call it once beforehand, to compile."""
-    with imagined(threads) as machine:
+    """The seconds that `job()` would take on this many cores. Run it once beforehand, to compile."""
+    return time_and_work(job, threads)[0]
+
+
+def time_and_work(job: Call, n_threads: int) -> tuple[float, float]:
+    """The projected seconds, and the seconds of work that all the threads would do between them."""
+    with imagined(n_threads) as machine:
         start = machine.now()
         job()
-        return machine.now() - start
+        seconds = machine.now() - start
+    return seconds, seconds + machine.saved
+
+
+def peak_bytes(job: Call, n_threads: int) -> float:
+    """The most memory that the job holds at once. Python tasks run on real threads, so that theirs adds up."""
+    with imagined(n_threads), patch.object(tasks, "run_tasks", RUN_TASKS):
+        return measure.peak_bytes(job)[0]
+
+
+def fit(make: Maker, scale: float, seed: int) -> Call:
+    w = make(scale, seed)
+    return partial(fastlogreg.LogisticRegression(C=w.C, l1_ratio=w.l1_ratio).fit, w.X, w.y, w.sample_weight)
+
+
+def cross_validation(make: Maker, scale: float, seed: int) -> Call:
+    w = make(scale, seed)
+    return partial(fastlogreg.LogisticRegressionCV(l1_ratios=[w.l1_ratio]).fit, w.X, w.y, w.sample_weight)
+
+
+def named_jobs(data: Path | None) -> dict[str, Callable[[float, int], Call]]:
+    """A fit of each workload by its name, and its default cross-validation as `cv_NAME`."""
+    workloads = file_workloads(data) if data else WORKLOADS
+    found: dict[str, Callable[[float, int], Call]] = {}
+    for name, make in workloads.items():
+        found[name] = partial(fit, make)
+        found[f"cv_{name}"] = partial(cross_validation, make)
+    if not data:
+        found["large_frame"] = lambda scale, seed: frames.ours(frames.large(scale, seed))
+    return found
+
+
+def real_seconds(job: Call, n_threads: int) -> float:
+    time.sleep(measure.PAUSE_SECONDS)
+    with patch.object(threads, "usable_cores", lambda: n_threads):
+        return timeit.timeit(job, number=1)
+
+
+def report(job: Call, counts: list[int], repeats: int) -> list[str]:
+    """The cells of one row. The thread counts take turns, so that a slow spell of the machine hits them all."""
+    n_real = threads.thread_count(None)
+    counts = [1, n_real, *counts]
+    memory = [peak_bytes(job, n) for n in counts]  # which also compiles
+    runs = [
+        [time_and_work(job, n) for n in counts] + [(real_seconds(job, n_real), 0)] for _ in range(repeats)
+    ]
+    seconds, work = np.median(runs, axis=0).T
+    cells = [f"{measure.format_figure(seconds[0])}, {memory[0] / 1e6:,.0f} MB"]
+    cells.append(f"{seconds[0] / seconds[-1]:.2f}×; {seconds[0] / seconds[1]:.2f}×")
+    for k in range(2, len(counts)):
+        cells.append(
+            f"{seconds[0] / seconds[k]:.1f}×, work {work[k] / work[0]:.1f}×, {memory[k] / 1e6:,.0f} MB"
+        )
+    return cells
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("names", nargs="+", help="workloads, with * as a wildcard; cv_NAME is the cross-validation of NAME")
+    add("--data", type=Path, help="your own data: an .npz file, or a folder of them")
+    add("--threads", type=count, nargs="+", default=[16, 64], help="cores to project for (default: 16 64)")
+    add("--scale", type=positive, default=1.0, help="size of the data, relative to the standard one")
+    add("--seed", type=int, default=0)
+    add("--repeats", type=count, default=5, help="runs, of which the median is taken (default: 5)")
+    options = parser.parse_args(argv)
+    try:
+        available = named_jobs(options.data)
+        names = matching(list(available), options.names)
+    except (ValueError, OSError) as error:
+        parser.error(str(error))
+    titles = ["job", "one thread", f"{threads.thread_count(None)} threads: measured; projected"]
+    titles += [f"projected for {n}" for n in options.threads]
+    print("|", " | ".join(titles), "|")
+    print("|---" * len(titles) + "|")
+    for name in names:
+        cells = report(available[name](options.scale, options.seed), options.threads, options.repeats)
+        print(f"| `{name}` |", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -21,6 +21,7 @@ def restored_environment():
 
 
 def pytest_addoption(parser):
+    parser.addoption("--threads", type=int, help="cut even small work into blocks for this many threads")
     parser.addoption("--compiled", action="store_true", help="send small data through the kernels too")
 
 
@@ -40,3 +41,23 @@ def both_routes(request):
 def route_from_command_line(request):
     if request.config.getoption("--compiled"):
         request.getfixturevalue("compiled")
+
+
+@pytest.fixture
+def cut_for(monkeypatch):
+    """A function that makes fits act as on that many cores, and share out work however small it is."""
+
+    def pretend(n_threads, work_per_block=500):
+        monkeypatch.setattr("fastlogreg.kernels.threads.usable_cores", lambda: n_threads)
+        monkeypatch.setattr("fastlogreg.kernels.threads.host_limits", list)
+        monkeypatch.setattr("fastlogreg.kernels.threads.WORK_PER_BLOCK", work_per_block)
+        monkeypatch.setattr("fastlogreg.kernels.tasks.CACHED_ENTRIES", work_per_block)
+        monkeypatch.setattr("fastlogreg.solvers.costs.WORK_PER_COPY", 4 * work_per_block)
+
+    return pretend
+
+
+@pytest.fixture(autouse=True)
+def threads_from_command_line(request):
+    if n_threads := request.config.getoption("--threads"):
+        request.getfixturevalue("cut_for")(n_threads)

@@ -270,8 +270,9 @@ def test_python_gets_turns_within_a_hessian(monkeypatch, compiled):
 
 
 def test_a_factor_in_panels_is_the_factor(monkeypatch):
-    monkeypatch.setattr(cholesky, "LARGEST_PANEL", 20)
-    monkeypatch.setattr(cholesky, "PANEL", 16)
+    monkeypatch.setattr(cholesky, "SMALL_MATRIX", 20)
+    monkeypatch.setattr("fastlogreg.kernels.factorisation.LARGEST_WHOLE", 20)
+    monkeypatch.setattr("fastlogreg.kernels.factorisation.PANEL", 16)
     root = np.random.default_rng(0).standard_normal((70, 50))
     assert_allclose(np.tril(cholesky.cholesky(root.T @ root)), np.linalg.cholesky(root.T @ root), atol=1e-10)
 

@@ -12,6 +12,7 @@ from fastlogreg.design.compiled_matrix import CompiledMatrix, added_up, aligned_
 from fastlogreg.design.matrix import DesignMatrix
 from fastlogreg.design.numpy_matrix import NumpyMatrix
 from fastlogreg.design.table_matrix import TableMatrix
+from fastlogreg.kernels.tasks import by_rows
 from fastlogreg.kernels.threads import affordable_copies, block_count
 
 # Rows are gathered for each product: enough to amortise reading and writing the sum, which takes longer once
@@ -117,12 +118,24 @@ def table_arrowhead(design: TableMatrix, sums: np.ndarray, pairs: np.ndarray, n_
     rest = assembled(np.ascontiguousarray(of_others), pairs, size, n_outputs, design.n_jobs)
     if design.factors:
         order = (size * np.arange(n_outputs)[:, None] + others).ravel()
-        rest = rest.take(order, axis=0).take(order, axis=1)
+        by_position = rest
+        rest = by_rows(
+            lambda rows: by_position[rows].take(order, axis=1),
+            np.empty((len(order),) * 2),
+            order,
+            operations=4,
+        )
     if not len(wide):
         return Arrowhead.of(rest, n_outputs)
 
-    of_levels = sums[:, : len(wide)]
-    by_pair = of_levels.take(np.append(0, others + 1), axis=2).transpose(1, 0, 2)  # the diagonal comes first
+    columns = np.append(0, others + 1)  # the diagonal comes first
+    by_pair = np.empty((len(wide), len(pairs), len(columns)))
+    by_rows(
+        lambda levels: levels.take(columns, axis=2),
+        by_pair,
+        sums[:, : len(wide)].transpose(1, 0, 2),
+        operations=3,
+    )
     by_outputs = by_pair[:, None]
     if n_outputs > 1:
         # Each pair k < l adds its sums, times (eₖ − eₗ)(eₖ − eₗ)ᵀ.

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,10 +27,11 @@ from fastlogreg.estimators.used_columns import UsedColumns
 from fastlogreg.inference.likelihood import saturated_loss
 from fastlogreg.inputs.classes import require_two_classes
 from fastlogreg.out_of_core.sources import read_source
-from fastlogreg.paths.continuation import Path
+from fastlogreg.paths.continuation import Path, Stage
 from fastlogreg.paths.grid import spread, useful_ranges
+from fastlogreg.paths.side_by_side import follow_side_by_side, side_by_side_threads
 from fastlogreg.problem import LARGEST_TABLE, Problem
-from fastlogreg.solvers.outcome import Status
+from fastlogreg.solvers.outcome import Result, Status
 from fastlogreg.solvers.plan import Request
 
 # A larger count is a slip, such as a value of C given as the number of them.
@@ -70,6 +72,15 @@ class RegularizationPath:
     def coef_names(self) -> np.ndarray:
         """The names are made when first read, since millions of them take longer than the fits."""
         return self._make_names()
+
+
+class PathPoint(NamedTuple):
+    """Holds what a `RegularizationPath` keeps of one fit."""
+
+    coef: Any  # flat, or as `nonzeros` returns it
+    intercept: Any
+    loss_value: float
+    failure: Result | None  # the result, unless it converged
 
 
 def regularization_path(
@@ -113,36 +124,47 @@ def regularization_path(
     loss = problem.loss
     require_two_classes(problem.classes, loss.class_totals)
     sparse = settings.l1_ratio > 0 or used.columns is not None
-    coefs: list[Any] = []
-    intercepts, losses, converged, failure = [], [], [], None
     with fitting(loss) as history:
         Cs = grid(Cs, problem, settings, [settings.l1_ratio])
         check_storage(0 if settings.l1_ratio else len(Cs) * loss.n_coefficients)
         rising = np.argsort(Cs, kind="stable")
-        stages = Path(loss, settings.penalty(problem), settings.stop, Request(settings.solver)).follow(
-            Cs[rising]
-        )
-        for result, _, loss_value in with_progress(stages, len(Cs), model.verbose):
-            coef, intercept = uncentred(loss, result.coef)
-            coefs.append(nonzeros(coef, used) if sparse else coef.ravel())
-            intercepts.append(intercept if len(intercept) > 1 else intercept[0])
-            losses.append(loss.evaluate(result.coef).value if loss_value is None else loss_value)
-            converged.append(result.status is Status.CONVERGED)
-            failure = failure if converged[-1] else result
-    if failure:
-        used.warn_unless_converged(failure, model.max_iter, at_Cs(Cs[rising][~np.array(converged)]))
-    given = np.argsort(rising)
-    coefs = [coefs[i] for i in given]
+        path = path_of(problem, settings, settings.l1_ratio)
+        with progress_counter(len(Cs), model.verbose) as count:
+
+            def digest(path: Path, stage: Stage) -> PathPoint:
+                result, _, loss_value = stage
+                coef, intercept = uncentred(loss, result.coef)
+                count()
+                return PathPoint(
+                    nonzeros(coef, used) if sparse else coef.ravel(),
+                    intercept if len(intercept) > 1 else intercept[0],
+                    path.loss.evaluate(result.coef).value if loss_value is None else loss_value,
+                    None if result.status is Status.CONVERGED else result,
+                )
+
+            if (n_threads := side_by_side_threads(path, 1, len(Cs))) > 1:
+                (points,) = follow_side_by_side([path], [None], Cs[rising], n_threads, digest)
+            else:
+                points = [digest(path, stage) for stage in path.follow(Cs[rising])]
+    if failures := [point.failure for point in points if point.failure]:
+        has_failed = [point.failure is not None for point in points]
+        used.warn_unless_converged(failures[-1], model.max_iter, at_Cs(Cs[rising][has_failed]))
+    points = [points[i] for i in np.argsort(rising)]
+    coefs = [point.coef for point in points]
     width = used.whole.loss.n_features
     table: Any = stacked(coefs, loss.n_outputs * width) if sparse else np.array(coefs)
     return RegularizationPath(
         Cs,
         alphas_of(Cs, alphas),
         table,
-        np.array(intercepts)[given],
+        np.array([point.intercept for point in points]),
         np.diff(table.indptr) if sparse else np.count_nonzero(table, axis=1),
-        2 * (np.array(losses)[given] - saturated_loss(y, sample_weight, trials, model.class_weight)),
-        np.array(converged)[given],
+        2
+        * (
+            np.array([point.loss_value for point in points])
+            - saturated_loss(y, sample_weight, trials, model.class_weight)
+        ),
+        np.array([point.failure is None for point in points]),
         problem.classes,
         history.n_passes,
         partial(coefficient_names, problem.encoder, width),
@@ -224,12 +246,26 @@ def grid(
     return spread(ranges, Cs)
 
 
-def with_progress(fits: Iterable[Any], total: int, verbose: int, title: str = "fastlogreg") -> Iterable[Any]:
+def path_of(problem: Problem, settings: Settings, l1_ratio: float) -> Path:
+    unit = replace(settings, l1_ratio=float(l1_ratio)).penalty(problem)
+    return Path(problem.loss, unit, settings.stop, Request(settings.solver))
+
+
+@contextmanager
+def progress_counter(n_fits: int, verbose: int) -> Iterator[Callable[[], Any]]:
+    """Yield a function for any thread to call after each fit. It drives a progress bar if `verbose`."""
     if not verbose:
-        return fits
+        yield lambda: None
+        return
     from tqdm import tqdm
 
-    return tqdm(fits, title, total, unit=" fits")
+    with tqdm(desc="fastlogreg", total=n_fits, unit=" fits") as bar:
+
+        def count() -> None:
+            with bar.get_lock():
+                bar.update()
+
+        yield count
 
 
 def at_Cs(Cs: Sequence[float] | np.ndarray) -> str:

@@ -1,20 +1,25 @@
 """Cross-validation's search: the path of each fold, its scores, and the growth of the grid."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from fastlogreg.estimators.fitting import centred, uncentred
 from fastlogreg.estimators.folds import Fold, Split, training_fold
-from fastlogreg.estimators.path import check_storage, with_progress
+from fastlogreg.estimators.path import check_storage, path_of, progress_counter
 from fastlogreg.estimators.scoring import FoldScorer
 from fastlogreg.estimators.used_columns import UsedColumns
-from fastlogreg.paths.continuation import Path
+from fastlogreg.paths.continuation import Path, Stage
 from fastlogreg.paths.grid import MOST_EXTENSIONS, extension
+from fastlogreg.paths.side_by_side import follow_side_by_side, side_by_side_threads
 from fastlogreg.problem import LARGEST_TABLE, Problem
 from fastlogreg.solvers.outcome import Result
-from fastlogreg.solvers.plan import Request
+
+# Each fold holds a weight for every row, so at most this many for each thread are prepared at once.
+JOBS_PER_THREAD = 3
 
 
 class Failure(NamedTuple):
@@ -22,6 +27,21 @@ class Failure(NamedTuple):
 
     problem: Problem
     result: Result
+
+
+class Job(NamedTuple):
+    """Holds the path of one fold at one l1_ratio, before it is followed."""
+
+    fold: Fold
+    number: int  # of the fold
+    ratio_index: int
+    l1_ratio: float
+    path: Path
+    start: np.ndarray | None
+
+
+Digest = Callable[[Path, Stage], Stage]
+Followed = Iterator[tuple[Job, list[Stage]]]
 
 
 @dataclass
@@ -77,18 +97,35 @@ class Search:
             has_class=np.empty((len(self.splits), loss.n_classes), bool),
             failed_Cs=[],
         )
-        guide = None
-        for number, split in enumerate(self.splits):
-            fold = training_fold(problem, self.used.settings, split.counts, self.weights)
-            fits.has_class[number] = fold.problem.loss.class_totals > 0
-            for ratio_index, l1_ratio in enumerate(self.l1_ratios):
-                start = None if starts is None else start_in(fold, starts[number, ratio_index])
-                # Under L1 the folds differ in which coefficients are zero, so one is a poor guide to another.
-                if l1_ratio == 0 and fold.problem.encoder is problem.encoder:
-                    guide = self.fit_path(fits, fold, number, ratio_index, start, guide)
-                else:
-                    self.fit_path(fits, fold, number, ratio_index, start, None)
+        rising = np.argsort(Cs, kind="stable")
+        n_paths = len(self.splits) * len(self.l1_ratios)
+        typical = path_of(problem, self.used.settings, self.l1_ratios.max())
+        n_threads = side_by_side_threads(typical, n_paths, len(Cs))
+        with progress_counter(n_paths * len(Cs), self.verbose) as count:
+
+            def digest(path: Path, stage: Stage) -> Stage:
+                """Drop the certificate, whose dual point has a number for each row."""
+                count()
+                return stage._replace(result=replace(stage.result, certificate=None))
+
+            if n_threads > 1:
+                followed = side_by_side(self.jobs(starts), Cs[rising], digest, n_threads)
+            else:
+                followed = in_turn(self.jobs(starts), Cs[rising], digest, problem)
+            for job, stages in followed:
+                self.record(fits, job, rising, stages)
+                stages.clear()  # before the next path is followed
         return fits
+
+    def jobs(self, starts: np.ndarray | None) -> Iterator[Job]:
+        """Yield the path of each fold and l1_ratio. A fold is prepared only when it is reached."""
+        for number, split in enumerate(self.splits):
+            fold = training_fold(self.used.problem, self.used.settings, split.counts, self.weights)
+            for ratio_index, l1_ratio in enumerate(self.l1_ratios.tolist()):
+                start = None if starts is None else start_in(fold, starts[number, ratio_index])
+                yield Job(
+                    fold, number, ratio_index, l1_ratio, path_of(fold.problem, fold.settings, l1_ratio), start
+                )
 
     def grow(self, fits: Fits) -> None:
         """Add values to a rising grid, for as long as the best score calls for them."""
@@ -107,41 +144,49 @@ class Search:
         """Return how many numbers the paths hold for this many values of C."""
         return len(self.splits) * len(self.l1_ratios) * n_Cs * self.used.problem.loss.n_coefficients
 
-    def fit_path(
-        self,
-        fits: Fits,
-        fold: Fold,
-        number: int,
-        ratio_index: int,
-        start: np.ndarray | None,
-        guide: np.ndarray | None,
-    ) -> np.ndarray:
-        """Fill in `fits` for one fold and l1_ratio. Return the path as a guide to the next fold's."""
+    def record(self, fits: Fits, job: Job, rising: np.ndarray, stages: list[Stage]) -> None:
+        """Score the stages of one path, which are in the order of `rising`, and enter them in `fits`."""
+        fold = job.fold
         loss = fold.problem.loss
-        Cs = fits.Cs
-        settings = replace(fold.settings, l1_ratio=float(self.l1_ratios[ratio_index]))
-        path = Path(loss, settings.penalty(fold.problem), settings.stop, Request(settings.solver))
-        rising = np.argsort(Cs, kind="stable")
-        stages = with_progress(path.follow(Cs[rising], guide, start), len(Cs), self.verbose, f"fold {number}")
-        found = np.empty((len(Cs), loss.n_outputs, loss.n_features + 1))
-        coefs = np.empty_like(found[..., :-1])
-        intercepts = np.empty_like(found[..., -1])
-        for step, stage in enumerate(stages):
-            C_index = rising[step]
-            found[step] = stage.result.coef
-            coefs[C_index], intercepts[C_index] = uncentred(loss, found[step])
-            fits.n_iter[number, ratio_index, C_index] = stage.n_iterations
+        place = job.number, job.ratio_index
+        fits.has_class[job.number] = loss.class_totals > 0
+        coefs = np.empty((len(stages), loss.n_outputs, loss.n_features))
+        intercepts = np.empty((len(stages), loss.n_outputs))
+        for C_index, stage in zip(rising, stages, strict=True):
+            coefs[C_index], intercepts[C_index] = uncentred(loss, stage.result.coef)
+            fits.n_iter[place][C_index] = stage.n_iterations
             if stage.result.has_failed:
-                fits.failed_Cs.append(Cs[C_index])
+                fits.failed_Cs.append(fits.Cs[C_index])
                 fits.last_failure = Failure(fold.problem, stage.result)
-        test = self.splits[number].test
-        fits.scores[number, ratio_index] = self.scorer.score_path(
-            fold.problem, test, coefs, intercepts, Cs, settings.l1_ratio
+        test = self.splits[job.number].test
+        fits.scores[place] = self.scorer.score_path(
+            fold.problem, test, coefs, intercepts, fits.Cs, job.l1_ratio
         )
-        stored = fits.paths[number, ratio_index]
+        stored = fits.paths[place]
         stored[..., :-1][..., fold.in_whole] = coefs[..., fold.in_fold]
         stored[..., -1] = intercepts
-        return found
+
+
+def in_turn(jobs: Iterator[Job], Cs: np.ndarray, digest: Digest, whole: Problem) -> Followed:
+    """Follow one path after another. Under L2, each is a guide to the next."""
+    guide = None
+    for job in jobs:
+        # Under L1 the folds differ in which coefficients are zero, so one is a poor guide to another.
+        is_guided = job.l1_ratio == 0 and job.fold.problem.encoder is whole.encoder
+        stages = [
+            digest(job.path, stage) for stage in job.path.follow(Cs, guide if is_guided else None, job.start)
+        ]
+        if is_guided:
+            guide = np.array([stage.result.coef for stage in stages])
+        yield job, stages
+
+
+def side_by_side(jobs: Iterator[Job], Cs: np.ndarray, digest: Digest, n_threads: int) -> Followed:
+    """Follow the paths on a thread each. The caller scores them, as a scorer may not be thread-safe."""
+    while group := list(islice(jobs, JOBS_PER_THREAD * n_threads)):
+        paths = [job.path for job in group]
+        starts = [job.start for job in group]
+        yield from zip(group, follow_side_by_side(paths, starts, Cs, n_threads, digest), strict=True)
 
 
 def start_in(fold: Fold, stored: np.ndarray) -> np.ndarray:

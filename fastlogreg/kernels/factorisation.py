@@ -1,17 +1,19 @@
-"""Cholesky factors of large matrices, on several threads.
+"""Cholesky factors and Gram matrices of large matrices, on several threads.
 
 BLAS is held to one thread, and SciPy's wrappers of it hold the GIL. So its routines are called by address,
 which releases the GIL and lets them work in place on a part of a matrix.
 """
 
 import ctypes
+import math
 from functools import cache
+from itertools import combinations_with_replacement
 from typing import Any
 
 import numpy as np
 
 from fastlogreg.kernels.process import library_named
-from fastlogreg.kernels.tasks import map_slices, task_count
+from fastlogreg.kernels.tasks import map_slices, map_tasks, task_count
 
 # LAPACK factors a matrix of up to this size whole, unless threads can share it. A larger one is cut into
 # panels even on one thread, so that Ctrl-C gets through between them.
@@ -101,14 +103,19 @@ def factor_panel(done: np.ndarray, panel: np.ndarray) -> bool:
 
 def gram_of(matrix: np.ndarray) -> np.ndarray:
     """Return matrixᵀ·matrix."""
-    n_rows, width = matrix.shape
-    work = matrix.size * width / PRODUCTS_PER_ENTRY
-    if task_count(work) < 3:  # NumPy's one product uses the symmetry, and so does half the work
+    width = matrix.shape[1]
+    work = matrix.size * width / 2 / PRODUCTS_PER_ENTRY
+    if (n_threads := task_count(work)) < 2:
         return matrix.T @ matrix
+    # The upper triangle is cut into about one square tile for each thread.
+    n_parts = math.isqrt(2 * n_threads)
+    parts = [slice(width * k // n_parts, width * (k + 1) // n_parts) for k in range(n_parts)]
     gram = np.empty((width, width))
 
-    def fill(rows: slice) -> None:
-        np.matmul(matrix[:, rows].T, matrix, out=gram[rows])
+    def fill(tile: tuple[slice, slice]) -> None:
+        rows, columns = tile
+        gram[rows, columns] = product = matrix[:, rows].T @ matrix[:, columns]
+        gram[columns, rows] = product.T
 
-    map_slices(fill, width, work)
+    map_tasks(fill, list(combinations_with_replacement(parts, 2)), work)
     return gram

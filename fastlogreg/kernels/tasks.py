@@ -7,8 +7,8 @@ threads would gain nothing on short tasks, since the kernels' idle threads spin 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
-from functools import partial
 from itertools import chain
+from threading import Thread
 from typing import Any, TypeVar
 
 import numpy as np
@@ -51,6 +51,21 @@ def map_tasks(function: Callable[[Item], Answer], items: Sequence[Item], work: f
     if n_threads < 2:
         return list(map(function, items))
     return run_tasks(kernels.launch.call_on_pool, function, items, n_threads)
+
+
+def map_on_new_threads(
+    function: Callable[[Item], Answer], items: Sequence[Item], n_threads: int
+) -> list[Answer]:
+    """Do the same for long tasks. The caller only waits, so it sees Ctrl-C at once."""
+
+    def call_on_threads(drain: Callable[[], None], n_threads: int) -> None:
+        threads = [Thread(target=drain) for _ in range(n_threads)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+
+    return run_tasks(call_on_threads, function, items, min(n_threads, len(items)))
 
 
 def map_slices(function: Callable[[slice], Answer], size: int, work: float) -> list[Answer]:
@@ -157,8 +172,11 @@ def run_tasks(
             errors[position] = error
 
     # Each thread gets a copy of the caller's context, which holds `np.errstate`.
-    drain_in_context = partial(lambda context: context.copy().run(drain), copy_context())
-    call_on_threads(drain_in_context, n_threads)
+    context = copy_context()
+    try:
+        call_on_threads(lambda: context.copy().run(drain), n_threads)
+    except BaseException as error:  # such as Ctrl-C, after which no thread may begin another task
+        errors[-1] = error
     if errors:
         raise errors[min(errors)]
     return [answers[position] for position in range(len(answers))]

@@ -20,12 +20,6 @@ from fastlogreg.objective.interface import Evaluation
 from fastlogreg.objective.memory_loss import MemoryHessian, MemoryLoss
 from fastlogreg.objective.penalty import Penalty
 
-# The rows' Lipschitz constants grow with the number of copies, so more threads than this gain little.
-MAX_COPIES = 16
-# A copy slows convergence, which only this many entries × outputs of parallel work repay.
-MIN_WORK_PER_COPY = 2**18
-# Copies are averaged after every epoch, so each must serve this many entries for each of its columns.
-MIN_ENTRIES_PER_COPIED_COLUMN = 5
 # A table's entries take several operations each to update, so each counts as this many entries of X.
 WORK_PER_TABLE_ENTRY = 6
 
@@ -57,15 +51,6 @@ class MoveTotals(NamedTuple):
     l2_penalty: float  # Σ l2·w²/2
 
 
-def copy_count(loss: MemoryLoss) -> int:
-    """Return how many threads should run an epoch, each on its own copy of the coefficients."""
-    entries_per_copy = max(
-        MIN_ENTRIES_PER_COPIED_COLUMN * loss.n_features, MIN_WORK_PER_COPY // loss.n_outputs
-    )
-    affordable = min(MAX_COPIES, loss.n_entries // entries_per_copy)
-    return max(1, min(loss.n_threads, affordable))
-
-
 class DualVariables:
     """Each row's dual probabilities, the proximal term, and the coefficients that the two imply.
 
@@ -73,7 +58,8 @@ class DualVariables:
     `proximal.shape`, and call `add_proximal_term`.
     """
 
-    def __init__(self, loss: MemoryLoss, penalty: Penalty) -> None:
+    def __init__(self, loss: MemoryLoss, penalty: Penalty, n_copies: int) -> None:
+        """Each of `n_copies` threads will run its part of an epoch on its own copy of the coefficients."""
         self.loss = loss.by_rows()
         self.l1 = None if penalty.is_smooth else penalty.l1
         self.is_cold = True  # no row has contributed to the tables yet
@@ -81,7 +67,7 @@ class DualVariables:
         n_lines = (
             self.n_columns if loss.n_outputs == 1 else self.n_columns + kernels.dual_epochs.SCRATCH_LINES
         )
-        self.tables = np.zeros((copy_count(loss), n_lines, loss.n_outputs + 1))
+        self.tables = np.zeros((n_copies, n_lines, loss.n_outputs + 1))
         self.duals = np.zeros((loss.design.n_rows, 2, loss.n_outputs))
         self.proximal = kernels.proximal_term.ProximalTerm(
             coef=np.zeros((self.n_columns, loss.n_outputs)),

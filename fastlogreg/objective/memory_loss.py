@@ -123,7 +123,15 @@ class MemoryLoss(Loss):
     def reweighted(self, weights: np.ndarray) -> Self:
         """Return the loss of the same rows under other weights, such as a training fold's."""
         target = self.target._replace(weights=read_only(converted(weights, np.float64)))
-        loss = type(self)(self.design, target, self.n_classes, self.meter)
+        return self.with_same_values(self.design, target, self.meter)
+
+    def on_one_thread(self) -> Self:
+        """Return the same loss with nothing that changes in common, for use on another thread."""
+        return self.with_same_values(self.compiled_design.on_one_thread(), self.target, Meter())
+
+    def with_same_values(self, design: DesignMatrix, target: Target, meter: Meter) -> Self:
+        """Return a loss over the same values of X, which keeps what is known about those."""
+        loss = type(self)(design, target, self.n_classes, meter)
         loss.resolution = self.resolution
         if "scan" in vars(self):
             loss.scan = self.scan
@@ -139,7 +147,7 @@ class MemoryLoss(Loss):
         return self.target.weights if len(self.target.weights) else np.ones(self.design.n_rows)
 
     def weighted(self, values: np.ndarray) -> np.ndarray:
-        """Return outputs × rows of values times the rows' weights. Without weights, that is `values` itself."""
+        """Return outputs × rows of values times the rows' weights. Without any, that is `values`."""
         return values * self.target.weights if len(self.target.weights) else values
 
     @cached_property

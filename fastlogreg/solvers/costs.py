@@ -1,4 +1,4 @@
-"""What a Hessian costs, in the units of `Shape.pass_cost`, or in passes."""
+"""What a Hessian costs, in the units of `Shape.pass_cost` or in passes, and how many copies threads repay."""
 
 import numpy as np
 
@@ -12,6 +12,13 @@ DRAW_COST = 20
 CROSS_ENTRY_COST = 150
 # A sampled Hessian errs by about √(coefficients / terms), so this many give a step that is right to a fifth.
 TERMS_PER_COEFFICIENT = 30
+
+# Dual ascent on k copies of the coefficients takes up to √k times the epochs, so more than this gain little.
+MOST_COPIES = 16
+# That loss is repaid only by this many entries × outputs for each copy.
+WORK_PER_COPY = 2**18
+# Copies are averaged after every epoch, so each must serve this many entries for each of its columns.
+ENTRIES_PER_COPIED_COLUMN = 5
 
 
 def fixed_hessian_cost(shape: Shape) -> float:
@@ -27,3 +34,9 @@ def hessian_passes(shape: Shape, terms_per_coefficient: float = TERMS_PER_COEFFI
         return np.inf
     n_terms = min(shape.n_terms, terms_per_coefficient * shape.n_coefficients)
     return (fixed_hessian_cost(shape) + n_terms * shape.term_cost) / (shape.pass_cost + PASS_OVERHEAD)
+
+
+def dual_copies(shape: Shape) -> int:
+    """Return how many threads should run dual ascent, each on its own copy of the coefficients."""
+    entries_per_copy = max(ENTRIES_PER_COPIED_COLUMN * shape.n_features, WORK_PER_COPY // shape.n_outputs)
+    return max(1, min(shape.n_threads, MOST_COPIES, shape.n_entries // entries_per_copy))

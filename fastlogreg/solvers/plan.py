@@ -13,7 +13,12 @@ import numpy as np
 
 from fastlogreg.objective.interface import HESSIAN_LIMIT, Shape
 from fastlogreg.objective.penalty import Penalty
-from fastlogreg.solvers.costs import TERMS_PER_COEFFICIENT, fixed_hessian_cost, hessian_passes
+from fastlogreg.solvers.costs import (
+    TERMS_PER_COEFFICIENT,
+    dual_copies,
+    fixed_hessian_cost,
+    hessian_passes,
+)
 from fastlogreg.solvers.methods.dual_ascent import EPOCHS_PER_ROUND, DualAscent
 from fastlogreg.solvers.methods.interior_point import InteriorPoint
 from fastlogreg.solvers.methods.lbfgs import Lbfgs
@@ -238,7 +243,7 @@ def hessian_free(
 def dual_ascent(shape: Shape, penalty: Penalty, request: Request) -> DualAscent:
     epochs = EPOCHS_PER_ROUND if request.restricted else EPOCHS_PER_ITERATION
     certifiable = shape.n_outputs * len(penalty.unpenalised_features) <= DUAL_UNPENALISED_COEFFICIENTS
-    return DualAscent(epochs, DUAL_HESSIANS * hessian_passes(shape), certifiable)
+    return DualAscent(epochs, DUAL_HESSIANS * hessian_passes(shape), certifiable, dual_copies(shape))
 
 
 def with_interior_point(

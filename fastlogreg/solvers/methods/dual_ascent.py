@@ -47,6 +47,7 @@ class DualAscent:
     epochs_per_iteration: int  # at first; later, an iteration adds half to the epochs so far
     most_epochs: float = np.inf
     certifiable: bool = True  # if not, it gives way to the next method when it seems to have arrived
+    n_copies: int = 1  # of the coefficients, one for each thread
 
     def begin(self, task: Task, start: Start) -> "DualAscentRun":
         return DualAscentRun(self, task, start)
@@ -80,7 +81,7 @@ class DualAscentRun(Run):
             point = first_point(task.objective, start)
             self.coef = point.coef
             self.value = point.value
-        self.state = DualState(task.objective, point)
+        self.state = DualState(task.objective, point, method.n_copies)
         self.epochs_left = EPOCHS_PER_ROUND
         self.next_forecast = 0.0  # the number of epochs before which a certificate is not worth forecasting
 
@@ -154,7 +155,7 @@ class DualAscentRun(Run):
             # A forecast costs as much as an epoch of few rows, and an epoch gains less than a factor of ten.
             # Threads that work on copies need more epochs for that.
             decades = np.log10(self.optimism * forecast / allowed_gap)
-            self.next_forecast = self.n_epochs + decades * max(1, np.sqrt(state.n_copies / 2))
+            self.next_forecast = self.n_epochs + decades * max(1, np.sqrt(self.method.n_copies / 2))
             return False
 
         coef, value, certificate = dual_certificate(
@@ -198,6 +199,8 @@ class DualAscentRun(Run):
         given_the_rest = Objective(narrow_loss.offset_by(self.loss.log_odds(coef)), narrow_penalty)
         stop = Stop(TAIL_FRACTION * self.task.stop.relative_gap, LAGGING_STEPS, certified=False)
         coef += lagging.widen(self.task.solve_restricted(given_the_rest, start, stop).coef)
-        self.state = DualState(self.task.objective, self.task.objective.first_point(coef))
+        self.state = DualState(
+            self.task.objective, self.task.objective.first_point(coef), self.method.n_copies
+        )
         self.epochs_left = EPOCHS_PER_ROUND
         self.next_forecast = 0.0

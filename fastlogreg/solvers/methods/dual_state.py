@@ -93,17 +93,16 @@ class DualState:
     `diagonal`, the Hessian's, and `total_curvature` date from the last time the proximal term was sized.
     """
 
-    def __init__(self, objective: Objective, start: Point | None) -> None:
+    def __init__(self, objective: Objective, start: Point | None, n_copies: int) -> None:
         """Start the dual variables at the predictions of `start`, unless its coefficients are all zero."""
         loss, penalty = objective
         assert isinstance(loss, MemoryLoss)
         self.loss = loss
         self.penalty = penalty
-        self.duals = DualVariables(loss, penalty)
+        self.duals = DualVariables(loss, penalty, n_copies)
         self.coef = self.duals.coef
         self.probabilities = self.duals.probabilities
         self.proximal_weights = self.duals.proximal.weights
-        self.n_copies = len(self.duals.tables)
         self.proximal_shape = self.duals.proximal.shape
 
         if start and start.coef[:, :-1].any():

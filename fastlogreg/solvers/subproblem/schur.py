@@ -12,6 +12,7 @@ D has one small block for each level, so it is easy to find an R with R·Rᵀ = 
 The matrix on the left is the Schur complement of D. Without a wide factor, it is the Hessian itself.
 """
 
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -19,6 +20,7 @@ import numpy as np
 from fastlogreg.design.arrowhead import Arrowhead
 from fastlogreg.kernels.arguments import LEAST_CURVATURE
 from fastlogreg.kernels.factorisation import gram_of
+from fastlogreg.kernels.tasks import by_rows
 from fastlogreg.objective.interface import HessianOperator
 from fastlogreg.objective.penalty import Penalty
 from fastlogreg.solvers.subproblem.cholesky import RELIABLE_EIGENVALUE, with_ridge
@@ -84,7 +86,9 @@ class SchurComplement(ExactHessian):
 
         self.basis = block_basis(arrowhead.blocks, self.level_l2)
         self.root = self.basis.directions / np.sqrt(self.basis.curvatures)[:, None]
-        self.whitened = np.einsum("fkj,fkr->fjr", self.root, arrowhead.cross).reshape(-1, len(self.others))
+        whitened = np.empty((*self.basis.curvatures.shape, len(self.others)))
+        by_rows(partial(np.einsum, "fkj,fkr->fjr"), whitened, self.root, arrowhead.cross, operations=2)
+        self.whitened = whitened.reshape(-1, len(self.others))
         self.matrix = with_ridge(arrowhead.rest, self.penalty)
         self.original_diagonal = self.matrix.diagonal().copy()  # of A, against which round-off must be judged
         if len(self.levels):

@@ -1,0 +1,58 @@
+"""The part of the plan that is about many fits: whether threads share each pass, or take a fit each."""
+
+import math
+
+from fastlogreg.objective.interface import HESSIAN_LIMIT, Shape
+from fastlogreg.objective.penalty import Penalty
+from fastlogreg.solvers.costs import PASS_OVERHEAD, dual_copies
+from fastlogreg.solvers.plan import (
+    Request,
+    suits_batched_path,
+    suits_dual_ascent,
+    suits_hessian,
+    suits_working_set,
+)
+
+# With k threads, the kernels of one fit become about k to this power times as quick.
+USUAL_SCALING = 0.7
+# Working sets and dual ascent scale less well.
+POOR_SCALING = 0.5
+# Fits that run side by side cannot start from each other, so they must promise at least this speed-up.
+LEAST_SPEED_UP = 1.4
+
+# The memory that a fit takes for each coefficient and each margin, and for each entry of X that it copies.
+BYTES_PER_UNKNOWN = 100
+BYTES_PER_COPIED_ENTRY = 12
+
+
+def speed_up(shape: Shape, kernel_speed_up: float) -> float:
+    """Return the speed-up of a pass together with the Python around it, by Amdahl's law."""
+    return (shape.pass_cost + PASS_OVERHEAD) / (shape.pass_cost / kernel_speed_up + PASS_OVERHEAD)
+
+
+def most_fits_at_once(shape: Shape) -> int:
+    """Return how many fits keep the GIL busy all the time, so that more would only wait for it."""
+    return math.ceil(1 + shape.pass_cost / PASS_OVERHEAD)
+
+
+def suits_side_by_side(shape: Shape, penalty: Penalty, request: Request, n_at_once: float) -> bool:
+    """Return whether this many fits at once, on a thread each, are quicker than fits that share threads."""
+    if suits_batched_path(shape, request):  # those fits share their passes, which scale well
+        return False
+    if suits_dual_ascent(shape, penalty, request.solver) and not suits_hessian(shape, penalty):
+        shared = dual_copies(shape) ** POOR_SCALING
+    else:
+        shared = shape.n_threads ** (POOR_SCALING if suits_working_set(shape, penalty) else USUAL_SCALING)
+    return speed_up(shape, n_at_once) > max(speed_up(shape, shared), LEAST_SPEED_UP)
+
+
+def fit_bytes(shape: Shape, penalty: Penalty) -> int:
+    """Return about how much memory a fit takes besides X. Working sets and column sweeps copy X."""
+    n_bytes = BYTES_PER_UNKNOWN * (shape.n_coefficients + shape.n_rows * shape.n_outputs)
+    if (
+        shape.n_other_coefficients <= HESSIAN_LIMIT
+    ):  # a Hessian, its factor, and the sums that it is made from
+        n_bytes += 3 * 8 * shape.n_other_coefficients * shape.n_coefficients
+    if shape.n_wide or not penalty.is_smooth:
+        n_bytes += BYTES_PER_COPIED_ENTRY * shape.n_entries
+    return n_bytes
