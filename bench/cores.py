@@ -201,7 +201,7 @@ def time_and_work(job: Call, n_threads: int) -> tuple[float, float]:
 
 
 def peak_bytes(job: Call, n_threads: int) -> float:
-    """The most memory that the job holds at once. Python tasks run on real threads, so that theirs adds up."""
+    """The most memory that the job holds at once. Folds run on real threads, so that theirs adds up."""
     with imagined(n_threads), patch.object(tasks, "run_tasks", RUN_TASKS):
         return measure.peak_bytes(job)[0]
 
@@ -235,7 +235,7 @@ def real_seconds(job: Call, n_threads: int) -> float:
 
 
 def report(job: Call, counts: list[int], repeats: int) -> list[str]:
-    """The cells of one row. The thread counts take turns, so that a slow spell of the machine hits them all."""
+    """The cells of one row. The thread counts take turns, so that a slow spell hits them all."""
     n_real = threads.thread_count(None)
     counts = [1, n_real, *counts]
     memory = [peak_bytes(job, n) for n in counts]  # which also compiles

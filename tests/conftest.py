@@ -61,3 +61,4 @@ def cut_for(monkeypatch):
 def threads_from_command_line(request):
     if n_threads := request.config.getoption("--threads"):
         request.getfixturevalue("cut_for")(n_threads)
+        request.getfixturevalue("monkeypatch").setattr("tests.promise.DEFAULTS", {})

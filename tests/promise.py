@@ -8,10 +8,12 @@ from scipy.special import expit
 from fastlogreg import LogisticRegression
 from tests.exact import gap
 
+DEFAULTS = {"n_jobs": 1}
 
-def quiet_fit(X, y, sample_weight=None, offset=None, trials=None, n_jobs=1, **parameters):
+
+def quiet_fit(X, y, sample_weight=None, offset=None, trials=None, **parameters):
     """A fit that converges without any warning."""
-    model = LogisticRegression(n_jobs=n_jobs, **parameters)
+    model = LogisticRegression(**(DEFAULTS | parameters))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         model.fit(X, y, sample_weight, offset=offset, trials=trials)

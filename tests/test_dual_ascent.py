@@ -6,7 +6,7 @@ import scipy.sparse as sp
 
 from bench import generators
 from fastlogreg import LogisticRegression
-from fastlogreg.objective import dual_variables, penalised_loss
+from fastlogreg.objective import penalised_loss
 from fastlogreg.objective.penalty import Penalty
 from fastlogreg.out_of_core.sources import read_source
 from fastlogreg.problem import Reading
@@ -63,7 +63,7 @@ def test_raw_units_beside_one_hot_columns(l1_ratio, passes):
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("l1_ratio", [0, 1])
 def test_copies_for_threads_reach_the_same_optimum(monkeypatch, classes, l1_ratio):
-    monkeypatch.setattr(dual_variables, "copy_count", lambda rows: 4)
+    monkeypatch.setattr("fastlogreg.solvers.plan.dual_copies", lambda shape: 4)
     X, y = generators.tfidf(1500, 1000, seed=0, classes=classes)
     assert optimal_fit(X, y, C=10, l1_ratio=l1_ratio).solver_ == "cd"
 
@@ -94,3 +94,8 @@ def test_a_very_weak_penalty_soon_goes_to_newtons_method():
     X, y = generators.tfidf(1500, 1000, seed=0)
     model = optimal_fit(X, y, C=1e6)
     assert model.solver_ == "newton" and model.history_["passes"][0] <= 15
+
+
+@pytest.mark.parametrize(("C", "passes"), [(1, 15), (1e4, 60)])
+def test_a_weak_penalty_on_wide_text_needs_few_passes(C, passes):
+    assert optimal_fit(*generators.tfidf(1000, 30_000, seed=0), C=C).n_passes_ <= passes

@@ -124,7 +124,7 @@ def encode_numbers(labels: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarra
 
     def count_extremes(rows: slice) -> int:
         np.equal(labels[rows], high, out=is_high[rows])
-        return np.count_nonzero(is_high[rows]) + np.count_nonzero(labels[rows] == low)
+        return int(np.count_nonzero(is_high[rows]) + np.count_nonzero(labels[rows] == low))
 
     if low != high and sum(map_slices(count_extremes, len(labels), 2 * OPERATION * len(labels))) == len(
         labels

@@ -45,10 +45,10 @@ def call(name: str, *arguments: Any) -> None:
         if isinstance(argument, np.ndarray):
             references.append(ctypes.c_void_p(argument.ctypes.data))
             references.append(ctypes.byref(ctypes.c_int(argument.strides[1] // argument.itemsize)))
-        elif isinstance(argument, int | float):
-            references.append(
-                ctypes.byref((ctypes.c_int if isinstance(argument, int) else ctypes.c_double)(argument))
-            )
+        elif isinstance(argument, int):
+            references.append(ctypes.byref(ctypes.c_int(argument)))
+        elif isinstance(argument, float):
+            references.append(ctypes.byref(ctypes.c_double(argument)))
         else:
             references.append(argument)
     routine(name)(*references)
