@@ -258,7 +258,9 @@ def combine(typing: Any, out: Any, left: Any, right: Any, depth: Any, upper: Any
                     e.add_to(e.at(out, row, column), builder.load(total))
 
         def strip(j: Any, width: int) -> None:
-            stop = builder.select(upper, e.plus(j, width), even_rows)
+            diagonal = e.plus(j, width)
+            ends_early = builder.and_(upper, builder.icmp_signed("<", diagonal, even_rows))
+            stop = builder.select(ends_early, diagonal, even_rows)
             e.chunks(stop, (4, 2), lambda i, height: block(i, height, j, width))
 
         even_rows = builder.and_(n_rows, INDEX(-2))
