@@ -3,7 +3,8 @@
 The job is planned and cut into blocks as it would be for that many threads, so extra copies and extra epochs
 are counted. The blocks then run one after another, each timed. A launch is charged the time of its busiest
 thread, plus the measured cost of launching. Python tasks, such as folds and the parts of a factorisation, are
-timed in the same way, except that the time for which they hold the GIL is charged in full. So is all else.
+timed in the same way, except that the time for which they hold the GIL is charged in full. The rest of
+the job is charged in full too.
 
 Memory bandwidth and the traffic between caches are ignored, so a real machine will gain less.
 """
@@ -58,10 +59,10 @@ def launch_costs() -> tuple[float, float]:
     return whole, median_seconds(partial(launch.launch, job, launch.start_pool()))
 
 
-def makespan(tasks: Iterable[float], n_threads: int) -> float:
+def makespan(durations: Iterable[float], n_threads: int) -> float:
     """The time until the last thread ends, if each takes the next task whenever it is free."""
     busy = [0.0] * n_threads
-    for seconds in tasks:
+    for seconds in durations:
         heapq.heapreplace(busy, busy[0] + seconds)
     return max(busy)
 

@@ -6,6 +6,7 @@ import threading
 import time
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
@@ -169,3 +170,14 @@ def test_a_small_launch_keeps_the_threads_of_a_large_one_for_a_while(monkeypatch
     assert [launch.team_for(n_blocks) for n_blocks in (4, 40, 2)] == [4, 16, 16]
     monkeypatch.setattr(launch, "TEAM_SECONDS", -1)
     assert launch.team_for(2) == 2
+
+
+def test_a_fold_may_be_small_when_the_whole_is_not(path_threads, monkeypatch):
+    monkeypatch.setattr("fastlogreg.design.numpy_matrix.SMALL_ENTRIES", 2**17)
+    monkeypatch.setattr(side_by_side, "suits_side_by_side", lambda *_: True)
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"shop": pd.Categorical(np.append(10, rng.integers(0, 10, 11_999)))})
+    y = rng.integers(0, 3, 12_000)
+    scores = LogisticRegressionCV(Cs=[0.1, 1]).fit(frame, y).scores_
+    assert len(path_threads) > 1
+    assert_allclose(scores, LogisticRegressionCV(Cs=[0.1, 1], n_jobs=1).fit(frame, y).scores_, rtol=1e-5)

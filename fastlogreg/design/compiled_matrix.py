@@ -6,8 +6,7 @@ A pass splits the rows into blocks, one for each thread, and works through a blo
 import ctypes
 import math
 from abc import abstractmethod
-from copy import copy
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -97,14 +96,6 @@ class CompiledMatrix(DesignMatrix):
             tiles = aligned_zeros(n_blocks, *shape)
             self._scratch[n_outputs] = n_blocks, storage, tiles, work
         return self._scratch[n_outputs]
-
-    def on_one_thread(self) -> Self:
-        """Return the same matrix with work space of its own, so that another thread may use it meanwhile."""
-        alone = copy(self)
-        alone.n_jobs = 1
-        for cached in ("_scratch", "copied"):
-            vars(alone).pop(cached, None)
-        return alone
 
     def new_sums(self, n_outputs: int) -> np.ndarray:
         """Allocate the array in which a pass leaves each block's sums. `total` adds them up."""

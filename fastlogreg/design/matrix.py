@@ -4,6 +4,7 @@ An output is one row of coefficients: there is one for two classes, and otherwis
 """
 
 from abc import ABC, abstractmethod
+from copy import copy
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -111,6 +112,14 @@ class DesignMatrix(ABC):
     @abstractmethod
     def moments(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return `weights @ X` and `weights @ X²`, with X squared entry by entry."""
+
+    def on_one_thread(self) -> Self:
+        """Return the same matrix with work space of its own, so that another thread may use it meanwhile."""
+        alone = copy(self)
+        alone.n_jobs = 1
+        for cached in ("_scratch", "copied"):
+            vars(alone).pop(cached, None)
+        return alone
 
     def scan(self, sample_rows: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """Return `scan_scaled` with each column scaled by 1 / its mean square over `sample_rows`.

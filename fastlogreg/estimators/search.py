@@ -19,7 +19,7 @@ from fastlogreg.problem import LARGEST_TABLE, Problem
 from fastlogreg.solvers.outcome import Result
 
 # Each fold holds a weight for every row, so at most this many for each thread are prepared at once.
-JOBS_PER_THREAD = 3
+PATHS_PER_THREAD = 3
 
 
 class Failure(NamedTuple):
@@ -29,7 +29,7 @@ class Failure(NamedTuple):
     result: Result
 
 
-class Job(NamedTuple):
+class FoldPath(NamedTuple):
     """Holds the path of one fold at one l1_ratio, before it is followed."""
 
     fold: Fold
@@ -41,7 +41,7 @@ class Job(NamedTuple):
 
 
 Digest = Callable[[Path, Stage], Stage]
-Followed = Iterator[tuple[Job, list[Stage]]]
+Followed = Iterator[tuple[FoldPath, list[Stage]]]
 
 
 @dataclass
@@ -109,21 +109,21 @@ class Search:
                 return stage._replace(result=replace(stage.result, certificate=None))
 
             if n_threads > 1:
-                followed = side_by_side(self.jobs(starts), Cs[rising], digest, n_threads)
+                followed = side_by_side(self.fold_paths(starts), Cs[rising], digest, n_threads)
             else:
-                followed = in_turn(self.jobs(starts), Cs[rising], digest, problem)
-            for job, stages in followed:
-                self.record(fits, job, rising, stages)
+                followed = in_turn(self.fold_paths(starts), Cs[rising], digest, problem)
+            for own, stages in followed:
+                self.record(fits, own, rising, stages)
                 stages.clear()  # before the next path is followed
         return fits
 
-    def jobs(self, starts: np.ndarray | None) -> Iterator[Job]:
+    def fold_paths(self, starts: np.ndarray | None) -> Iterator[FoldPath]:
         """Yield the path of each fold and l1_ratio. A fold is prepared only when it is reached."""
         for number, split in enumerate(self.splits):
             fold = training_fold(self.used.problem, self.used.settings, split.counts, self.weights)
             for ratio_index, l1_ratio in enumerate(self.l1_ratios.tolist()):
                 start = None if starts is None else start_in(fold, starts[number, ratio_index])
-                yield Job(
+                yield FoldPath(
                     fold, number, ratio_index, l1_ratio, path_of(fold.problem, fold.settings, l1_ratio), start
                 )
 
@@ -144,12 +144,12 @@ class Search:
         """Return how many numbers the paths hold for this many values of C."""
         return len(self.splits) * len(self.l1_ratios) * n_Cs * self.used.problem.loss.n_coefficients
 
-    def record(self, fits: Fits, job: Job, rising: np.ndarray, stages: list[Stage]) -> None:
+    def record(self, fits: Fits, own: FoldPath, rising: np.ndarray, stages: list[Stage]) -> None:
         """Score the stages of one path, which are in the order of `rising`, and enter them in `fits`."""
-        fold = job.fold
+        fold = own.fold
         loss = fold.problem.loss
-        place = job.number, job.ratio_index
-        fits.has_class[job.number] = loss.class_totals > 0
+        place = own.number, own.ratio_index
+        fits.has_class[own.number] = loss.class_totals > 0
         coefs = np.empty((len(stages), loss.n_outputs, loss.n_features))
         intercepts = np.empty((len(stages), loss.n_outputs))
         for C_index, stage in zip(rising, stages, strict=True):
@@ -158,34 +158,34 @@ class Search:
             if stage.result.has_failed:
                 fits.failed_Cs.append(fits.Cs[C_index])
                 fits.last_failure = Failure(fold.problem, stage.result)
-        test = self.splits[job.number].test
+        test = self.splits[own.number].test
         fits.scores[place] = self.scorer.score_path(
-            fold.problem, test, coefs, intercepts, fits.Cs, job.l1_ratio
+            fold.problem, test, coefs, intercepts, fits.Cs, own.l1_ratio
         )
         stored = fits.paths[place]
         stored[..., :-1][..., fold.in_whole] = coefs[..., fold.in_fold]
         stored[..., -1] = intercepts
 
 
-def in_turn(jobs: Iterator[Job], Cs: np.ndarray, digest: Digest, whole: Problem) -> Followed:
+def in_turn(fold_paths: Iterator[FoldPath], Cs: np.ndarray, digest: Digest, whole: Problem) -> Followed:
     """Follow one path after another. Under L2, each is a guide to the next."""
     guide = None
-    for job in jobs:
+    for own in fold_paths:
         # Under L1 the folds differ in which coefficients are zero, so one is a poor guide to another.
-        is_guided = job.l1_ratio == 0 and job.fold.problem.encoder is whole.encoder
+        is_guided = own.l1_ratio == 0 and own.fold.problem.encoder is whole.encoder
         stages = [
-            digest(job.path, stage) for stage in job.path.follow(Cs, guide if is_guided else None, job.start)
+            digest(own.path, stage) for stage in own.path.follow(Cs, guide if is_guided else None, own.start)
         ]
         if is_guided:
             guide = np.array([stage.result.coef for stage in stages])
-        yield job, stages
+        yield own, stages
 
 
-def side_by_side(jobs: Iterator[Job], Cs: np.ndarray, digest: Digest, n_threads: int) -> Followed:
+def side_by_side(fold_paths: Iterator[FoldPath], Cs: np.ndarray, digest: Digest, n_threads: int) -> Followed:
     """Follow the paths on a thread each. The caller scores them, as a scorer may not be thread-safe."""
-    while group := list(islice(jobs, JOBS_PER_THREAD * n_threads)):
-        paths = [job.path for job in group]
-        starts = [job.start for job in group]
+    while group := list(islice(fold_paths, PATHS_PER_THREAD * n_threads)):
+        paths = [own.path for own in group]
+        starts = [own.start for own in group]
         yield from zip(group, follow_side_by_side(paths, starts, Cs, n_threads, digest), strict=True)
 
 

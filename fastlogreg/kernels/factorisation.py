@@ -43,6 +43,7 @@ def call(name: str, *arguments: Any) -> None:
     references: list[Any] = []
     for argument in arguments:
         if isinstance(argument, np.ndarray):
+            assert argument.dtype == np.float64 and argument.strides[0] == argument.itemsize
             references.append(ctypes.c_void_p(argument.ctypes.data))
             references.append(ctypes.byref(ctypes.c_int(argument.strides[1] // argument.itemsize)))
         elif isinstance(argument, int):

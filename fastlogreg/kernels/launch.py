@@ -39,8 +39,8 @@ STALL_SECONDS = 0.003
 # After a stall, kernels run serially for this multiple of the launch's time, up to a limit in seconds.
 REST_RATIO = 4
 LONGEST_REST = 0.1
-# GNU OpenMP ends the threads that a launch leaves out, and must then start new ones. So a launch includes as
-# many threads as any has needed within this many seconds.
+# GNU OpenMP ends the threads that a launch leaves out, and must then start new ones. So the team shrinks only
+# when no launch has needed all of it for this many seconds.
 TEAM_SECONDS = 0.2
 
 INDEX = ir.IntType(64)
@@ -253,6 +253,14 @@ def call_back(block: int, n_blocks: int, function: int) -> None:
 
 
 def call_on_pool(function: Callable[[], None], n_threads: int) -> None:
-    """Call a Python function, which must not raise, once on each of `n_threads` threads."""
-    callback = BLOCK_FUNCTION(lambda data, block: function())
+    """Call a Python function, which must not raise, `n_threads` times, on up to that many threads."""
+    returned: list[int] = []
+
+    def run(data: int, block: int) -> None:
+        function()
+        returned.append(block)
+
+    callback = BLOCK_FUNCTION(run)
     call_back(n_threads, ctypes.cast(callback, ctypes.c_void_p).value)
+    if len(returned) < n_threads:  # Ctrl-C arrived just as a call began or ended, and `ctypes` dropped it
+        raise KeyboardInterrupt

@@ -56,7 +56,7 @@ def map_tasks(function: Callable[[Item], Answer], items: Sequence[Item], work: f
 def map_on_new_threads(
     function: Callable[[Item], Answer], items: Sequence[Item], n_threads: int
 ) -> list[Answer]:
-    """Do the same for long tasks. The caller only waits, so it sees Ctrl-C at once."""
+    """Return `function` of each item, for long tasks. The caller only waits, so it sees Ctrl-C at once."""
 
     def call_on_threads(drain: Callable[[], None], n_threads: int) -> None:
         threads = [Thread(target=drain) for _ in range(n_threads)]
@@ -133,7 +133,7 @@ def converted(values: np.ndarray, dtype: Any) -> np.ndarray:
 
 
 def gathered(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Return `values[rows]` for a vector. Each of them is likely to miss the cache."""
+    """Return `values[rows]` for a vector. Each row is counted as a miss of the cache."""
     return by_rows(values.__getitem__, np.empty(len(rows), values.dtype), rows, operations=6)
 
 

@@ -126,8 +126,8 @@ class MemoryLoss(Loss):
         return self.with_same_values(self.design, target, self.meter)
 
     def on_one_thread(self) -> Self:
-        """Return the same loss with nothing that changes in common, for use on another thread."""
-        return self.with_same_values(self.compiled_design.on_one_thread(), self.target, Meter())
+        """Return the same loss with its own work space and meter, for use on another thread."""
+        return self.with_same_values(self.design.on_one_thread(), self.target, Meter())
 
     def with_same_values(self, design: DesignMatrix, target: Target, meter: Meter) -> Self:
         """Return a loss over the same values of X, which keeps what is known about those."""

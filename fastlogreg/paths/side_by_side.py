@@ -31,8 +31,9 @@ def side_by_side_threads(path: Path, n_paths: int, n_Cs: int) -> int:
     n_threads = thread_count(loss.n_jobs)
     n_bytes = fit_bytes(loss, path.unit)
     n_affordable = affordable_copies(n_bytes, n_threads)
-    if n_paths > 1:  # cross-validation stores every fit, and half as much memory again is hardly noticed
-        n_affordable += 8 * n_paths * n_Cs * loss.n_coefficients // (2 * n_bytes)
+    if n_paths > 1:  # cross-validation stores every fit even on one thread, and threads may add half as much
+        stored_bytes = 8 * n_paths * n_Cs * loss.n_coefficients
+        n_affordable += stored_bytes // 2 // n_bytes
     n_threads = min(
         n_threads, n_affordable, most_fits_at_once(loss), n_paths * max(1, n_Cs // SHORTEST_STRAND)
     )
@@ -66,11 +67,15 @@ def follow_side_by_side(
         shared = paths[number]
         assert isinstance(shared.loss, MemoryLoss)
         path = Path(shared.loss.on_one_thread(), shared.unit, shared.stop, shared.request)
-        with serial_blas():  # some libraries have a limit for each thread
-            for step, stage in enumerate(path.follow(Cs[strand::n_strands], None, starts[number])):
-                found[number][strand + step * n_strands] = digest(path, stage)
-                if has_ended.is_set():
-                    break
+        try:
+            with serial_blas():  # some libraries have a limit for each thread
+                for step, stage in enumerate(path.follow(Cs[strand::n_strands], None, starts[number])):
+                    found[number][strand + step * n_strands] = digest(path, stage)
+                    if has_ended.is_set():
+                        break
+        except BaseException:
+            has_ended.set()
+            raise
         return path.loss.meter.entries
 
     try:

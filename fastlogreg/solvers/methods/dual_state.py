@@ -43,11 +43,13 @@ MIN_CONDITION = 0.45
 MAX_CONDITION = 1.5
 # An L2 penalty often meets this one with no proximal term, so smooth problems start there.
 SMOOTH_CONDITION = 1.0
-# With more columns than rows, the rows are nearly independent, and SDCA is quick at any condition number. So
-# under L2 both of those are multiplied by this for each column per row, up to a limit.
+# The more columns there are for each row, the more nearly independent the rows are, and the less a high
+# condition number slows SDCA. So under L2, MAX_CONDITION and SMOOTH_CONDITION are multiplied by a *leeway*:
+# this number times columns / rows, but at least 1 and at most MOST_LEEWAY.
 LEEWAY_PER_COLUMN = 3
 MOST_LEEWAY = 30
-# No column may add more than this fraction, or the intercept or a column in raw units would dominate.
+# No column may add more than this fraction of the condition number, which is taken to lie between 1 and the
+# leeway. Otherwise the intercept or a column in raw units would dominate every row.
 MAX_COLUMN_CONDITION = 0.02
 
 # Below this ratio of the objective's curvature along a move to the proximal term's, the outer iteration lags.
