@@ -230,9 +230,10 @@ def named_jobs(data: Path | None) -> dict[str, Callable[[float, int], Call]]:
 
 
 def real_seconds(job: Call, n_threads: int) -> float:
-    time.sleep(measure.PAUSE_SECONDS)
     with patch.object(threads, "usable_cores", lambda: n_threads):
-        return timeit.timeit(job, number=1)
+        seconds = timeit.timeit(job, number=1)
+    time.sleep(measure.PAUSE_SECONDS)  # its idle threads would slow the next run
+    return seconds
 
 
 def report(job: Call, counts: list[int], repeats: int) -> list[str]:

@@ -63,7 +63,7 @@ def test_raw_units_beside_one_hot_columns(l1_ratio, passes):
 @pytest.mark.parametrize("classes", [2, 3])
 @pytest.mark.parametrize("l1_ratio", [0, 1])
 def test_copies_for_threads_reach_the_same_optimum(monkeypatch, classes, l1_ratio):
-    monkeypatch.setattr("fastlogreg.solvers.plan.dual_copies", lambda shape: 4)
+    monkeypatch.setattr("fastlogreg.solvers.plan.dual_copies", lambda shape, penalty: 4)
     X, y = generators.tfidf(1500, 1000, seed=0, classes=classes)
     assert optimal_fit(X, y, C=10, l1_ratio=l1_ratio).solver_ == "cd"
 

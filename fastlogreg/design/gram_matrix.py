@@ -23,8 +23,8 @@ WIDTH_PER_EXTRA_ROW = 8
 WORK_PER_CALL = 4e9
 # Multiply-adds that take as long as reading one entry of X, the unit in which threads are counted.
 WORK_PER_ENTRY = 16
-# Multiply-adds that take as long as clearing one entry of a thread's sums and adding it to the others.
-WORK_PER_SUM = 20
+# Multiply-adds that take as long as the serial part of one entry of a copy of the sums: freeing its memory.
+WORK_PER_SUM = 8
 # A strip of the sums starts on a cache line, and has at least this many rows on average.
 STRIP_ALIGNMENT = 8
 STRIP_ROWS = 64
@@ -88,7 +88,9 @@ def division_of_work(
     """
     n_blocks = block_count(work / WORK_PER_ENTRY, design.n_jobs)
     n_sums = n_pairs * height * width
-    n_copies = min(affordable_copies(8 * n_sums, n_blocks), max(1, int(work / (WORK_PER_SUM * n_sums))))
+    # With k copies the time is work / k + k · WORK_PER_SUM · n_sums, which is least at this k.
+    best_copies = max(1, math.isqrt(int(work / (WORK_PER_SUM * n_sums))))
+    n_copies = min(affordable_copies(8 * n_sums, n_blocks), best_copies)
     n_ranges = min(math.ceil(n_blocks / n_pairs), n_copies)
     n_strips = 1
     if not isinstance(design, TableMatrix) and n_ranges * n_pairs < n_blocks:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from fastlogreg.objective.interface import Shape
+from fastlogreg.objective.penalty import Penalty
 
 # The cost of the Python around a Hessian product.
 PASS_OVERHEAD = 2e6
@@ -17,6 +18,8 @@ TERMS_PER_COEFFICIENT = 30
 MOST_COPIES = 16
 # That loss is repaid only by this many entries × outputs for each copy.
 WORK_PER_COPY = 2**18
+# Under L2 alone even a second copy can add half to the epochs, so X must have the work for this many.
+LEAST_SMOOTH_COPIES = 20
 # Copies are averaged after every epoch, so each must serve this many entries for each of its columns.
 ENTRIES_PER_COPIED_COLUMN = 5
 
@@ -36,7 +39,9 @@ def hessian_passes(shape: Shape, terms_per_coefficient: float = TERMS_PER_COEFFI
     return (fixed_hessian_cost(shape) + n_terms * shape.term_cost) / (shape.pass_cost + PASS_OVERHEAD)
 
 
-def dual_copies(shape: Shape) -> int:
+def dual_copies(shape: Shape, penalty: Penalty) -> int:
     """Return how many threads should run dual ascent, each on its own copy of the coefficients."""
+    if penalty.is_smooth and shape.n_entries * shape.n_outputs < LEAST_SMOOTH_COPIES * WORK_PER_COPY:
+        return 1
     entries_per_copy = max(ENTRIES_PER_COPIED_COLUMN * shape.n_features, WORK_PER_COPY // shape.n_outputs)
     return max(1, min(shape.n_threads, MOST_COPIES, shape.n_entries // entries_per_copy))

@@ -40,7 +40,7 @@ def suits_side_by_side(shape: Shape, penalty: Penalty, request: Request, n_at_on
     if suits_batched_path(shape, request):  # those fits share their passes, which scale well
         return False
     if suits_dual_ascent(shape, penalty, request.solver) and not suits_hessian(shape, penalty):
-        shared = dual_copies(shape) ** POOR_SCALING
+        shared = dual_copies(shape, penalty) ** POOR_SCALING
     else:
         shared = shape.n_threads ** (POOR_SCALING if suits_working_set(shape, penalty) else USUAL_SCALING)
     return speed_up(shape, n_at_once) > max(speed_up(shape, shared), LEAST_SPEED_UP)

@@ -243,7 +243,7 @@ def hessian_free(
 def dual_ascent(shape: Shape, penalty: Penalty, request: Request) -> DualAscent:
     epochs = EPOCHS_PER_ROUND if request.restricted else EPOCHS_PER_ITERATION
     certifiable = shape.n_outputs * len(penalty.unpenalised_features) <= DUAL_UNPENALISED_COEFFICIENTS
-    return DualAscent(epochs, DUAL_HESSIANS * hessian_passes(shape), certifiable, dual_copies(shape))
+    return DualAscent(epochs, DUAL_HESSIANS * hessian_passes(shape), certifiable, dual_copies(shape, penalty))
 
 
 def with_interior_point(
