@@ -15,12 +15,14 @@ import heapq
 import math
 import signal
 import statistics
+import threading
 import time
 import timeit
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -189,6 +191,10 @@ def imagined(n_threads: int) -> Iterator[Machine]:
 
 def project(job: Call, threads: int) -> float:
     """The seconds that `job()` would take on this many cores. Run it once beforehand, to compile."""
+    if not (isinstance(threads, Integral) and threads >= 1):
+        raise ValueError(f"threads must be a whole number of at least 1, but is {threads!r}.")
+    if threading.current_thread() is not threading.main_thread():
+        raise RuntimeError("A projection must run on the main thread, where it can sample the GIL.")
     return time_and_work(job, threads)[0]
 
 
@@ -260,7 +266,11 @@ def main(argv: list[str] | None = None) -> None:
     )
     add = parser.add_argument
     add("names", nargs="+", help="workloads, with * as a wildcard; cv_NAME is the cross-validation of NAME")
-    add("--data", type=Path, help="your own data: an .npz file, or a folder of them")
+    add(
+        "--data",
+        type=Path,
+        help="an .npz file with X and y, or a folder of them; NAME.npz gives NAME_l2 and NAME_l1",
+    )
     add("--threads", type=count, nargs="+", default=[16, 64], help="cores to project for (default: 16 64)")
     add("--scale", type=positive, default=1.0, help="size of the data, relative to the standard one")
     add("--seed", type=int, default=0)
@@ -276,7 +286,11 @@ def main(argv: list[str] | None = None) -> None:
     print("|", " | ".join(titles), "|")
     print("|---" * len(titles) + "|")
     for name in names:
-        cells = report(available[name](options.scale, options.seed), options.threads, options.repeats)
+        try:
+            job = available[name](options.scale, options.seed)
+        except (ValueError, OSError) as error:
+            parser.error(f"{name}: {error}")
+        cells = report(job, options.threads, options.repeats)
         print(f"| `{name}` |", " | ".join(cells), "|", flush=True)
 
 

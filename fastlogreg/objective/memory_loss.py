@@ -20,8 +20,7 @@ from fastlogreg.design.numpy_matrix import NumpyMatrix
 from fastlogreg.design.sparse import SparseMatrix
 from fastlogreg.design.table_matrix import TableMatrix
 from fastlogreg.kernels.arguments import Target
-from fastlogreg.kernels.tasks import OPERATION, by_rows, converted, gathered, map_slices
-from fastlogreg.kernels.threads import block_count
+from fastlogreg.kernels.tasks import by_rows, converted, gathered
 from fastlogreg.objective.interface import (
     RELATIVE_BLUR,
     Adder,
@@ -31,9 +30,9 @@ from fastlogreg.objective.interface import (
     Meter,
     add_up,
 )
-from fastlogreg.objective.numpy_link import derivatives, softmax_changes
+from fastlogreg.objective.numpy_link import derivatives, largest_move, softmax_changes
 from fastlogreg.objective.projection import projections
-from fastlogreg.objective.target import class_totals_of, make_target, weighted_rows
+from fastlogreg.objective.target import class_totals_of, make_target, picked_rows, weighted_rows
 
 # A column's centre is the median of this many rows.
 MEDIAN_ROWS = 15
@@ -261,21 +260,10 @@ class MemoryLoss(Loss):
 
     def draw(self, n_rows: float) -> tuple[np.ndarray, np.ndarray]:
         """Draw about `n_rows` rows by weight and norm, equally from each class. Return their chances too."""
-        labels, weights, _ = self.target
         row_norms = self.scan[0]
         rows_per_class = n_rows / (self.n_classes * self.usual_row_norms.mean())
         class_rates = rows_per_class / np.where(self.class_totals > 0, self.class_totals, 1)
-        picked = np.empty(len(row_norms), bool)
-        n_blocks = block_count(4 * len(picked), self.design.n_jobs)
-        kernels.selection.pick_rows(n_blocks, self.target, row_norms, class_rates, picked)
-
-        def picks_in(part: slice) -> tuple[np.ndarray, np.ndarray]:
-            rows = part.start + np.flatnonzero(picked[part])
-            chances = class_rates[(labels[rows] + 0.5).astype(np.intp)] * row_norms[rows]
-            return rows, np.minimum(1, chances * weights[rows] if len(weights) else chances)
-
-        rows, chances = zip(*map_slices(picks_in, len(picked), 2 * OPERATION * len(picked)), strict=True)
-        return np.concatenate(rows), np.concatenate(chances)
+        return picked_rows(self.target, row_norms, class_rates, self.design.n_jobs)
 
     def sample(self, n_rows: int) -> Self:
         if not self.is_compiled:  # all its rows are few enough
@@ -395,19 +383,7 @@ class MemoryHessian(HessianOperator):
         return moments
 
     def largest_move(self, step: np.ndarray) -> float:
-        all_moves = self.loss.margins(step).T
-        weights = self.loss.target.weights
-
-        def largest_in(rows: slice) -> float:
-            moves = all_moves[:, rows]
-            has_curvature = self.state[:, rows] > 0
-            if len(step) == 1:
-                return float(np.abs(moves, out=moves).max(where=has_curvature, initial=0))
-            spread = moves.max(axis=0, where=has_curvature, initial=-np.inf)
-            spread -= moves.min(axis=0, where=has_curvature, initial=np.inf)
-            return float(spread.max(where=weights[rows] > 0 if len(weights) else True, initial=0))
-
-        return float(np.max(map_slices(largest_in, all_moves.shape[1], 6 * OPERATION * all_moves.size)))
+        return largest_move(self.loss.margins(step).T, self.state, self.loss.target.weights)
 
     def columns(self, subset: np.ndarray, n_rows: float = np.inf) -> Self:
         if 2 * n_rows > self.loss.n_rows:

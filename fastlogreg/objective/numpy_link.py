@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastlogreg.kernels.arguments import SATURATED, UNDERFLOW_MARGIN, Target
+from fastlogreg.kernels.tasks import OPERATION, map_slices
 
 SATURATED_MARGIN = -math.log(SATURATED)
 
@@ -74,3 +75,18 @@ def softmax_derivatives(z: np.ndarray, y: np.ndarray, weights: np.ndarray) -> De
 def softmax_changes(probabilities: np.ndarray, moves: np.ndarray) -> np.ndarray:
     """Return the first-order change of probabilities, classes × rows, when their margins move."""
     return probabilities * (moves - np.einsum("ki,ki->i", probabilities, moves))
+
+
+def largest_move(all_moves: np.ndarray, state: np.ndarray, weights: np.ndarray) -> float:
+    """Return the largest change of log-odds in any row with curvature. `all_moves` is overwritten."""
+
+    def largest_in(rows: slice) -> float:
+        moves = all_moves[:, rows]
+        has_curvature = state[:, rows] > 0
+        if len(state) == 1:
+            return float(np.abs(moves, out=moves).max(where=has_curvature, initial=0))
+        spread = moves.max(axis=0, where=has_curvature, initial=-np.inf)
+        spread -= moves.min(axis=0, where=has_curvature, initial=np.inf)
+        return float(spread.max(where=weights[rows] > 0 if len(weights) else True, initial=0))
+
+    return float(np.max(map_slices(largest_in, all_moves.shape[1], 6 * OPERATION * all_moves.size)))

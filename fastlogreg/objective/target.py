@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from fastlogreg import kernels
 from fastlogreg.design.matrix import NO_OFFSETS, NO_WEIGHTS, read_only, spread_rows
 from fastlogreg.kernels.arguments import Target
 from fastlogreg.kernels.tasks import OPERATION, converted, map_slices
+from fastlogreg.kernels.threads import block_count
 
 
 def make_target(
@@ -45,3 +47,21 @@ def weighted_rows(weights: np.ndarray, n_rows: int, count: int) -> np.ndarray:
     if len(candidates) < count:
         candidates = np.flatnonzero(weights)
     return candidates[spread_rows(len(candidates), count)]
+
+
+def picked_rows(
+    target: Target, row_norms: np.ndarray, class_rates: np.ndarray, n_jobs: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Pick each row with the chance weight × norm × its class's rate. Return those rows and their chances."""
+    labels, weights, _ = target
+    picked = np.empty(len(row_norms), bool)
+    n_blocks = block_count(4 * len(picked), n_jobs)
+    kernels.selection.pick_rows(n_blocks, target, row_norms, class_rates, picked)
+
+    def picks_in(part: slice) -> tuple[np.ndarray, np.ndarray]:
+        rows = part.start + np.flatnonzero(picked[part])
+        chances = class_rates[(labels[rows] + 0.5).astype(np.intp)] * row_norms[rows]
+        return rows, np.minimum(1, chances * weights[rows] if len(weights) else chances)
+
+    rows, chances = zip(*map_slices(picks_in, len(picked), 2 * OPERATION * len(picked)), strict=True)
+    return np.concatenate(rows), np.concatenate(chances)
