@@ -6,7 +6,7 @@ import numpy as np
 
 from fastlogreg.compat import DataConversionWarning
 from fastlogreg.inputs.containers import as_array, is_missing
-from fastlogreg.kernels.tasks import OPERATION, extremes, map_slices
+from fastlogreg.kernels.tasks import by_columns, extremes
 from fastlogreg.messages import RowError, listing, warn
 
 # Whole numbers within this range are coded by table look-up, without sorting.
@@ -122,13 +122,10 @@ def encode_numbers(labels: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarra
         refuse_missing(~np.isfinite(labels), name)
     is_high = np.empty(len(labels), bool)
 
-    def count_extremes(rows: slice) -> int:
-        np.equal(labels[rows], high, out=is_high[rows])
-        return int(np.count_nonzero(is_high[rows]) + np.count_nonzero(labels[rows] == low))
+    def count_extremes(labels: np.ndarray, is_high: np.ndarray) -> int:
+        return int(np.count_nonzero(np.equal(labels, high, out=is_high)) + np.count_nonzero(labels == low))
 
-    if low != high and sum(map_slices(count_extremes, len(labels), 2 * OPERATION * len(labels))) == len(
-        labels
-    ):
+    if low != high and sum(by_columns(count_extremes, labels, is_high, operations=2)) == len(labels):
         return np.array([low, high], labels.dtype), is_high.view(np.uint8)
     if labels.dtype.kind in "iu" and int(high) - int(low) < TABLE_RANGE and abs(int(high)) < 2**62:
         shifted = labels.astype(np.intp, copy=False) - int(low)

@@ -116,11 +116,6 @@ class DualVariables:
 
         map_chunks(add, self.n_columns, proximal.coef.size, 10 + 2 * len(self.tables))
 
-    def weighted(self, values: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
-        """Return `values`, one for each of `rows`, times those rows' sample weights."""
-        weights = self.loss.target.weights
-        return values * weights[rows] if len(weights) else values
-
     def row_curvatures(self, rows: np.ndarray | slice) -> np.ndarray:
         """Return the weight times the largest p·(1 - p) of each of these rows."""
         probabilities = self.probabilities.T[rows]
@@ -128,7 +123,7 @@ class DualVariables:
         by_rows(
             lambda p: (p * (1 - p)).max(axis=1), curvatures, probabilities, operations=4 * self.loss.n_outputs
         )
-        return self.weighted(curvatures, rows)
+        return self.loss.weighted(curvatures, rows)
 
     def column_curvature(self, one_row_in: int | None) -> ColumnCurvature:
         """Sum the rows' curvature by column, over all rows or over a sample `one_row_in` times smaller."""

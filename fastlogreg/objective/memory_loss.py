@@ -145,9 +145,9 @@ class MemoryLoss(Loss):
     def weights(self) -> np.ndarray:
         return self.target.weights if len(self.target.weights) else np.ones(self.design.n_rows)
 
-    def weighted(self, values: np.ndarray) -> np.ndarray:
-        """Return outputs × rows of values times the rows' weights. Without any, that is `values`."""
-        return values * self.target.weights if len(self.target.weights) else values
+    def weighted(self, values: np.ndarray, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """Return values whose last axis is these rows, times their weights. It may be `values` itself."""
+        return values * self.target.weights[rows] if len(self.target.weights) else values
 
     @cached_property
     def pilot_rows(self) -> np.ndarray:
@@ -291,9 +291,8 @@ class MemoryLoss(Loss):
         """Copy these rows and columns, and multiply the rows' weights by `factors`."""
         labels, weights, offsets = self.target
         weights = (gathered(weights, rows) if len(weights) else np.ones(len(rows))) * factors
-        target = make_target(
-            gathered(labels, rows), weights, offsets[:, rows] if offsets.size else None, self.n_classes
-        )
+        own_offsets = offsets[:, rows] if offsets.size else None
+        target = make_target(gathered(labels, rows), weights, own_offsets, self.n_classes)
         taken = type(self)(self.design.take(rows, columns), target, self.n_classes, self.meter)
         self.meter.entries += taken.n_entries
         if columns is None and "scan" in vars(self):
@@ -318,8 +317,7 @@ class MemoryHessian(HessianOperator):
         loss = self.loss
         state = self.state[:, loss.pilot_rows]
         if len(state) > 1:
-            weights = loss.target.weights[loss.pilot_rows] if len(loss.target.weights) else 1.0
-            state = weights * state * (1 - state) / 2
+            state = loss.weighted(state, loss.pilot_rows) * (1 - state) / 2
         return float(np.mean(state.sum(axis=0) * loss.usual_row_norms)) * loss.n_rows / n_terms
 
     def arrowhead(self, n_terms: float = np.inf, lower_bound: bool = False) -> Arrowhead:

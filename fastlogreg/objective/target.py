@@ -1,11 +1,13 @@
 """What is known of each row besides X: its label, its weight and its offsets."""
 
+from functools import partial
+
 import numpy as np
 
 from fastlogreg import kernels
 from fastlogreg.design.matrix import NO_OFFSETS, NO_WEIGHTS, read_only, spread_rows
 from fastlogreg.kernels.arguments import Target
-from fastlogreg.kernels.tasks import OPERATION, converted, map_slices
+from fastlogreg.kernels.tasks import OPERATION, by_columns, converted, map_slices
 from fastlogreg.kernels.threads import block_count
 
 
@@ -22,9 +24,8 @@ def make_target(
 
 def class_totals_of(labels: np.ndarray, weights: np.ndarray, n_classes: int) -> np.ndarray:
     """Return the weight of each class. Empty `weights` are all 1."""
-    work = OPERATION * (len(labels) + 2 * len(weights))
-    parts = map_slices(
-        lambda rows: weight_by_class(labels[rows], weights[rows], n_classes), len(labels), work
+    parts = by_columns(
+        partial(weight_by_class, n_classes=n_classes), labels, weights, operations=3 if len(weights) else 1
     )
     return sum(parts[1:], parts[0])
 

@@ -208,7 +208,7 @@ class DualState:
     def estimate_entropy(self, curvature: float) -> float:
         """Estimate the rows' total entropy from their curvature, by the ratio of the two in a sample."""
         sample = self.loss.pilot_rows[:: 1 + self.loss.n_outputs // MANY_CLASSES]
-        sample_entropy = self.duals.weighted(entropies(self.probabilities[:, sample]), sample).sum()
+        sample_entropy = self.loss.weighted(entropies(self.probabilities[:, sample]), sample).sum()
         return curvature * sample_entropy / (self.duals.row_curvatures(sample).sum() + LEAST_CURVATURE)
 
     def gradient(self) -> np.ndarray:
