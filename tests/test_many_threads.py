@@ -181,3 +181,11 @@ def test_a_fold_may_be_small_when_the_whole_is_not(path_threads, monkeypatch):
     scores = LogisticRegressionCV(Cs=[0.1, 1]).fit(frame, y).scores_
     assert len(path_threads) > 1
     assert_allclose(scores, LogisticRegressionCV(Cs=[0.1, 1], n_jobs=1).fit(frame, y).scores_, rtol=1e-5)
+
+
+def test_a_transpose_on_threads(cut_for):
+    cut_for(16)
+    X = sp.random_array((2000, 1500), density=0.02, format="csr", random_state=0)
+    with tasks.using_threads(None):
+        found = SparseMatrix.from_scipy(X, None).transposed().to_scipy()
+    assert found.has_sorted_indices and not (found != X.T).nnz

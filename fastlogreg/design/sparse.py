@@ -1,5 +1,6 @@
 """Validates a SciPy sparse matrix and wraps it as a design matrix in CSR form."""
 
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from fastlogreg.deferred import sp
 from fastlogreg.design.compiled_matrix import CompiledMatrix
 from fastlogreg.design.matrix import LARGEST_VALUE, read_only, refuse_value
 from fastlogreg.kernels.arguments import Sparse
-from fastlogreg.kernels.tasks import extremes
+from fastlogreg.kernels.tasks import by_columns, by_rows, extremes
 from fastlogreg.kernels.threads import block_count
 
 TILE_ROWS = 64
@@ -198,10 +199,17 @@ class SparseMatrix(CompiledMatrix):
         """Return the transpose in CSR form, by a parallel counting sort."""
         counts = np.zeros((self.block_count(1), self.n_features), np.uint64)
         kernels.selection.count_columns(len(counts), self.storage, counts)
-        out = empty_storage(self.storage, indptr_from_counts(counts.sum(axis=0)), self.n_rows)
-        # Within a column, each block's entries follow those of the blocks before it.
-        block_starts = counts.cumsum(axis=0) - counts + out.indptr[:-1]
-        kernels.selection.transpose(len(counts), self.storage, block_starts, out)
+        totals = by_rows(
+            partial(np.sum, axis=1), np.empty(self.n_features, np.uint64), counts.T, operations=len(counts)
+        )
+        out = empty_storage(self.storage, indptr_from_counts(totals), self.n_rows)
+
+        def count_to_start(counts: np.ndarray, column_starts: np.ndarray) -> None:
+            """Within a column, each block's entries follow those of the blocks before it."""
+            counts[:] = counts.cumsum(axis=0) - counts + column_starts
+
+        by_columns(count_to_start, counts, out.indptr[:-1], operations=6)
+        kernels.selection.transpose(len(counts), self.storage, counts, out)
         return type(self)(out, self.n_jobs)
 
     @cached_property
