@@ -20,14 +20,19 @@ def public(cls: Class) -> Class:
     return cls
 
 
+def without_version(state: dict[str, Any]) -> dict[str, Any]:
+    """Return a pickle's attributes, or raise ValueError if it comes from a newer fastlogreg."""
+    if (version := state.get(VERSION_KEY, 1)) > FORMAT_VERSION:
+        raise ValueError(
+            f"This pickle has format version {version}, but this fastlogreg reads up to "
+            f"{FORMAT_VERSION}. Upgrade fastlogreg."
+        )
+    return {name: value for name, value in state.items() if name != VERSION_KEY}
+
+
 class VersionedEstimator(BaseEstimator):
     def __getstate__(self) -> dict[str, Any]:
         return dict(super().__getstate__()) | {VERSION_KEY: FORMAT_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if (version := state.get(VERSION_KEY, 1)) > FORMAT_VERSION:
-            raise ValueError(
-                f"This pickle has format version {version}, but this fastlogreg reads up to "
-                f"{FORMAT_VERSION}. Upgrade fastlogreg."
-            )
-        self.__dict__.update({name: value for name, value in state.items() if name != VERSION_KEY})
+        self.__dict__.update(without_version(state))

@@ -20,8 +20,8 @@ from fastlogreg.inputs.classes import (
 from fastlogreg.inputs.containers import is_frame
 from fastlogreg.inputs.counts import CountEvidence, refuse_rates
 from fastlogreg.inputs.outcomes import weighted_outcomes
+from fastlogreg.objective.chunked_loss import loss_type
 from fastlogreg.objective.interface import Loss
-from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.objective.target import make_target
 
 # The most numbers that a fit may keep for rows × classes or features × classes: 32 GB of float64.
@@ -79,28 +79,32 @@ def check_outcomes(classes: np.ndarray, sizes: np.ndarray | None, evidence: Coun
     warn_of_misspellings(classes)
 
 
+def encoded(X: Any, reading: Reading, weights: np.ndarray | None) -> tuple[Any, Encoder | None, Table | None]:
+    """Return X as a checked matrix. If it needs an encoder, return that and the table it read too."""
+    if not reading.encodes(X):
+        return check_matrix(X), None, None
+    table = read_for_fit(X)
+    if encoder := reading.learned:
+        return check_matrix(encoder.encode_table(table)), encoder, table
+    encoder = reading.new_encoder()
+    return check_matrix(encoder.learn_table(table, weights, reading.drop_reference)), encoder, table
+
+
 def make_problem(batch: CheckedBatch, reading: Reading) -> Problem:
     """Encode checked rows that are in memory, and build their loss."""
-    X = batch.X
     outcomes = batch.outcomes
     classes = outcomes.classes
     sizes = class_sizes(outcomes)
     check_outcomes(classes, sizes, batch.evidence)
-    encoder = table = None
-    if reading.encodes(X):
-        table = read_for_fit(X)
-        if encoder := reading.learned:
-            X = encoder.encode_table(table)
-        else:
-            encoder = reading.new_encoder()
-            X = encoder.learn_table(table, outcomes.weights, reading.drop_reference)
-    X = check_matrix(X)
+    X, encoder, table = encoded(batch.X, reading, outcomes.weights)
     check_size(X.shape, len(classes))
     if len(classes) < 2:
         refuse_one_class(classes.tolist()[0])
     _, labels, weights = weighted_outcomes(outcomes, reading.class_weight)
     offsets = check_offsets(batch.offsets, X.shape[0], 1 if len(classes) == 2 else len(classes))
     target = make_target(labels, weights, offsets, len(classes))
-    loss = MemoryLoss.of(X, target, len(classes), reading.fit_intercept, reading.n_jobs, by_size=True)
+    loss = loss_type(len(classes)).of(
+        X, target, len(classes), reading.fit_intercept, reading.n_jobs, by_size=True
+    )
     check_class_totals(classes, loss.class_totals, sizes)
     return Problem(loss, classes, encoder, offsets is not None, batch.groups, table)

@@ -57,7 +57,7 @@ def test_pandas_na_in_an_array_is_a_missing_value(n_rows):
     array = np.array([[1.0, "a"], [pd.NA, pd.NA]] * (n_rows // 2), object)
     encoder = Encoder(missing="indicator")
     assert_array_equal(encoder.fit_transform(array)[:2], [[1, 0, 1, 0], [1, 1, 0, 1]])
-    assert encoder.transform_for_scoring(array, np.array([[1.0, 2, 4, 8]]))[0][:2, 0].tolist() == [5, 11]
+    assert encoder.transform_for_scoring(array, np.array([[1.0, 2, 4, 8]]))[0][:2][:, 0].tolist() == [5, 11]
     assert array[1, 0] is pd.NA
 
 

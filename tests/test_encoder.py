@@ -28,7 +28,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 def margins_of(encoder, frame, coef):
     matrix, coef = encoder.transform_for_scoring(frame, coef)
-    return matrix @ coef.T
+    return matrix[:] if coef is None else matrix @ coef.T
 
 
 def text_as(dtype):

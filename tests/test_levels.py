@@ -66,7 +66,7 @@ def test_levels_that_share_a_float_are_told_apart(make, repeats, pair):
     assert_array_equal(encoder.fit_transform(frame), np.tile(np.eye(3), (repeats, 1)))
     assert len(set(encoder.get_feature_names_out())) == 3
     margins, _ = encoder.transform_for_scoring(frame, np.array([[1.0, 2, 3]]))
-    assert margins[:, 0].tolist() == [1, 2, 3] * repeats
+    assert margins[:][:, 0].tolist() == [1, 2, 3] * repeats
 
 
 def test_decimal_levels_match_equal_numbers_and_are_stored_exactly(tmp_path):

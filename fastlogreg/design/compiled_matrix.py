@@ -20,27 +20,27 @@ from fastlogreg.kernels.threads import affordable_copies, block_count
 ROW_WORK = 8
 
 
-def aligned_empty(*shape: int) -> np.ndarray:
-    """Return a float64 array that starts on a cache line, so that no vector load straddles two."""
+def aligned_empty(*shape: int, dtype: Any = np.float64) -> np.ndarray:
+    """Return an array that starts on a cache line, so that no vector load straddles two."""
     size = math.prod(shape)
     if not size:
-        return np.empty(shape)
-    memory = np.empty(size + 7)
+        return np.empty(shape, dtype)
+    memory = np.empty(size + 15, dtype)
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
-    skip = -address % 64 // 8  # entries before the next 64-byte boundary
+    skip = -address % 64 // memory.itemsize  # entries before the next 64-byte boundary
     return memory[skip : skip + size].reshape(shape)
 
 
-def aligned_zeros(*shape: int) -> np.ndarray:
-    array = aligned_empty(*shape)
+def aligned_zeros(*shape: int, dtype: Any = np.float64) -> np.ndarray:
+    array = aligned_empty(*shape, dtype=dtype)
     array.fill(0)
     return array
 
 
 def added_up(parts: np.ndarray, n_jobs: int | None) -> np.ndarray:
-    """Return `parts.sum(axis=0)`, for a contiguous array of float64."""
+    """Return `parts.sum(axis=0)`, for a contiguous array, as float64."""
     if len(parts) == 1:
-        return parts[0]
+        return parts[0].astype(np.float64, copy=False)
     total = aligned_empty(*parts.shape[1:])
     n_blocks = block_count(parts.size, n_jobs)
     kernels.passes.add_blocks(n_blocks, parts.reshape(len(parts), -1), total.reshape(-1))
@@ -50,6 +50,7 @@ def added_up(parts: np.ndarray, n_jobs: int | None) -> np.ndarray:
 class CompiledMatrix(DesignMatrix):
     is_compiled = True
     storage: Any  # the `Dense`, `Sparse` or `Tabular` record that kernels read
+    work_dtype: Any = np.float64  # of a pass's tiles, margins and sums
 
     @abstractmethod
     def tile_shape(self, n_outputs: int) -> tuple[int, tuple[int, int]]:
@@ -92,15 +93,15 @@ class CompiledMatrix(DesignMatrix):
         if n_outputs not in self._scratch:
             n_blocks = self.block_count(n_outputs)
             storage, tile_rows, shape = self.reader(n_outputs)
-            work = aligned_zeros(n_blocks, SPARE_ROWS + n_outputs, tile_rows)
-            tiles = aligned_zeros(n_blocks, *shape)
+            work = aligned_zeros(n_blocks, SPARE_ROWS + n_outputs, tile_rows, dtype=self.work_dtype)
+            tiles = aligned_zeros(n_blocks, *shape, dtype=self.work_dtype)
             self._scratch[n_outputs] = n_blocks, storage, tiles, work
         return self._scratch[n_outputs]
 
     def new_sums(self, n_outputs: int) -> np.ndarray:
         """Allocate the array in which a pass leaves each block's sums. `total` adds them up."""
         n_blocks = self.scratch(n_outputs)[0]
-        return aligned_empty(n_blocks, *self.packed_shape(n_outputs))
+        return aligned_empty(n_blocks, *self.packed_shape(n_outputs), dtype=self.work_dtype)
 
     def total(self, sums: np.ndarray) -> np.ndarray:
         """Add up the blocks' sums, as outputs × (features + 1)."""

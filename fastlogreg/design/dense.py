@@ -1,5 +1,6 @@
 """Wraps a NumPy array or memory map, of either order and any real dtype, as a design matrix."""
 
+from mmap import mmap
 from typing import Self
 
 import numpy as np
@@ -76,6 +77,13 @@ class DenseMatrix(ArrayMatrix, CompiledMatrix):
             read_only(for_kernels(flat)), stride, by_row, self.n_rows, self.n_features, shifts
         )
 
+    @property
+    def is_mapped(self) -> bool:  # type: ignore[override]
+        owner = self.array
+        while isinstance(owner, np.ndarray):
+            owner = owner.base  # type: ignore[assignment]
+        return isinstance(owner, mmap)
+
     def reader(self, n_outputs: int) -> tuple[Dense, int, tuple[int, int]]:
         if n_outputs > 1:
             return super().reader(n_outputs)
@@ -120,6 +128,9 @@ class DenseMatrix(ArrayMatrix, CompiledMatrix):
             n_blocks, self.storage, rows, columns, for_kernels(out if self.storage.by_row else out.T)
         )
         return type(self)(out, self.n_jobs, self.has_intercept, self.centre[columns])
+
+    def row_range(self, rows: slice) -> Self:
+        return type(self)(self.array[rows], self.n_jobs, self.has_intercept, self.centre)
 
     @cached_property
     def by_column(self) -> tuple[Sparse, np.ndarray]:

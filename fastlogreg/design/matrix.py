@@ -22,6 +22,7 @@ UNSEEN_SCALE = 1e30
 # Relative noise that sums and quotients leave in a column. Float32 has few bits, so less is put down to it.
 FLOAT64_RESOLUTION = 8 * float(np.finfo(np.float64).eps)
 FLOAT32_RESOLUTION = 2 * float(np.finfo(np.float32).eps)
+MARGINS_NOT_FINITE = "The margins are not finite: check the coefficients and the intercept."
 GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -76,6 +77,7 @@ class DesignMatrix(ABC):
 
     is_compiled: bool  # whether kernels do the work, and not NumPy
     is_sparse = False  # whether most columns are zero in most rows, and cost nothing there
+    is_mapped = False  # whether the values lie in a memory map, and so may not fit in memory
     wide_features = np.empty(0, np.intp)  # the levels of a factor that Hessians hold as a diagonal
     dtype: np.dtype  # of the stored values
     n_rows: int
@@ -92,6 +94,10 @@ class DesignMatrix(ABC):
     @abstractmethod
     def take(self, rows: np.ndarray | None, columns: np.ndarray | None) -> Self:
         """Return a copy of these rows and columns; None means all."""
+
+    def row_range(self, rows: slice) -> Self:
+        """Return these consecutive rows, as a view if the format allows that."""
+        return self.take(np.arange(self.n_rows)[rows], None)
 
     @abstractmethod
     def mean_squares(self, rows: np.ndarray) -> np.ndarray:
@@ -157,4 +163,4 @@ class DesignMatrix(ABC):
     def refuse_margins(self) -> NoReturn:
         """Raise the ValueError that says why some margins are not finite."""
         self.refuse_bad_values()
-        raise ValueError("The margins are not finite: check the coefficients and the intercept.")
+        raise ValueError(MARGINS_NOT_FINITE)

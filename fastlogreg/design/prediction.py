@@ -7,20 +7,33 @@ from typing import Any
 import numpy as np
 
 from fastlogreg.design.dense import DenseMatrix
-from fastlogreg.design.matrix import NO_OFFSETS, read_only
+from fastlogreg.design.matrix import MARGINS_NOT_FINITE, NO_OFFSETS, read_only
 from fastlogreg.design.numpy_matrix import NumpyMatrix, is_small, predictions
 from fastlogreg.design.sparse import SparseMatrix, checked_storage, used_columns_of
 from fastlogreg.kernels.arguments import LOG_PROBABILITIES, MARGINS
 from fastlogreg.kernels.blas import SERIAL_PRODUCTS, serial_blas
+from fastlogreg.kernels.tasks import by_rows, using_threads
 
 # Up to this many outputs, SciPy's product with CSC or COO is quicker than sorting the entries into rows.
 FEW_OUTPUTS = 10
 
 
 def predict_rows(
-    X: Any, coef: np.ndarray, intercept: np.ndarray, offsets: np.ndarray | None, kind: int, n_jobs: int | None
+    X: Any,
+    coef: np.ndarray | None,
+    intercept: np.ndarray,
+    offsets: np.ndarray | None,
+    kind: int,
+    n_jobs: int | None,
 ) -> np.ndarray:
-    """Return `DesignMatrix.predict` for a checked array or sparse matrix. NaN and infinity are refused."""
+    """Return `DesignMatrix.predict` for a checked array or sparse matrix. NaN and infinity are refused.
+
+    If `coef` is None, then `X[:]` is already the rows' products with the coefficients, rows × outputs.
+    """
+    if coef is None:
+        return predict_from_products(
+            X[:], intercept, NO_OFFSETS if offsets is None else offsets, kind, n_jobs
+        )
     n_rows = X.shape[0]
     if n_rows == 1 and offsets is None and (out := predict_one_row(X, coef, intercept, kind)) is not None:
         return out
@@ -32,13 +45,30 @@ def predict_rows(
     return predict_sparse(X, coef, intercept, offsets, kind, n_jobs)
 
 
-def predict_one_row(X: Any, coef: np.ndarray, intercept: np.ndarray, kind: int) -> np.ndarray | None:
-    """Predict one dense or CSR row in Python's own floats, which are quicker than arrays of a few numbers.
+def predict_from_products(
+    products: np.ndarray, intercept: np.ndarray, offsets: np.ndarray, kind: int, n_jobs: int | None
+) -> np.ndarray:
+    """Add the intercept and offsets to X·coefᵀ, which is rows × outputs, and apply the link."""
+    is_one_row = len(products) == 1 and not offsets.size
+    if is_one_row and (out := one_row_predictions(products[0].tolist(), intercept, kind)) is not None:
+        return out
 
-    Return None for anything unusual or invalid, which the general route then handles or reports.
-    """
-    if kind == LOG_PROBABILITIES:
-        return None
+    def of_chunk(products: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            margins = np.add(products.T, intercept[:, None], order="C")
+            if offsets.size:
+                margins += offsets.T
+        if not np.isfinite(margins).all():
+            raise ValueError(MARGINS_NOT_FINITE)
+        return predictions(margins, kind)
+
+    out = np.empty((len(products), len(intercept) if kind == MARGINS else max(2, len(intercept))))
+    with using_threads(n_jobs):
+        return by_rows(of_chunk, out, products, offsets.T, operations=3 if kind == MARGINS else 15)
+
+
+def predict_one_row(X: Any, coef: np.ndarray, intercept: np.ndarray, kind: int) -> np.ndarray | None:
+    """Predict one dense or CSR row. Return None for anything unusual or invalid, for the general route."""
     if type(X) is not np.ndarray:
         if X.format != "csr" or not X.indptr.tolist() == [0, len(X.data)] == [0, len(X.indices)]:
             return None
@@ -50,7 +80,16 @@ def predict_one_row(X: Any, coef: np.ndarray, intercept: np.ndarray, kind: int) 
         X = X.data
     # Unlike `@`, `vdot` and `einsum` never warn of NaN.
     if len(intercept) == 1:
-        margin = float(np.vdot(coef, X)) + intercept.item()
+        return one_row_predictions([float(np.vdot(coef, X))], intercept, kind)
+    return one_row_predictions(np.einsum("kj,j", coef, X.ravel()).tolist(), intercept, kind)
+
+
+def one_row_predictions(products: list[float], intercept: np.ndarray, kind: int) -> np.ndarray | None:
+    """Apply the link in Python's own floats, which are quicker than arrays of a few numbers, or give None."""
+    if kind == LOG_PROBABILITIES:
+        return None
+    if len(products) == 1:
+        margin = products[0] + intercept.item()
         if not math.isfinite(margin):
             return None
         if kind == MARGINS:
@@ -58,7 +97,7 @@ def predict_one_row(X: Any, coef: np.ndarray, intercept: np.ndarray, kind: int) 
         tail = math.exp(-abs(margin))
         likely = 1 / (1 + tail)
         return np.array((tail * likely, likely) if margin >= 0 else (likely, tail * likely), ndmin=2)
-    margins = list(map(float.__add__, np.einsum("kj,j", coef, X.ravel()).tolist(), intercept.tolist()))
+    margins = list(map(float.__add__, products, intercept.tolist()))
     if not math.isfinite(sum(margins)):
         return None
     if kind == MARGINS:
@@ -101,10 +140,9 @@ def predict_sparse(
     if X.format != "csr" and len(coef) <= FEW_OUTPUTS:
         if X.format == "csc":
             checked_storage(X)  # raises for indices that SciPy would follow out of bounds
-        margins = X @ coef.T
-        if np.isfinite(margins).all():
-            # With identity coefficients, this only adds the intercept and offsets and applies the link.
-            return DenseMatrix(margins, n_jobs).predict(np.eye(len(coef)), intercept, offsets, kind)
+        products = X @ coef.T
+        if np.isfinite(products).all():
+            return predict_from_products(products, intercept, offsets, kind, n_jobs)
     if X.format == "csc":
         matrix = SparseMatrix(checked_storage(X), n_jobs).transposed()
     else:

@@ -260,6 +260,14 @@ class SparseMatrix(CompiledMatrix):
         taken.column_subset_of = (self, columns) if all_rows else None
         return taken
 
+    def row_range(self, rows: slice) -> Self:
+        X = self.storage
+        indptr = X.indptr[rows.start : rows.stop + 1]
+        entries = slice(int(indptr[0]), int(indptr[-1]))
+        data = None if X.data is None else X.data[entries]
+        part = Sparse(data, X.indices[entries], indptr - indptr[0], len(indptr) - 1, X.n_features, X.one)
+        return type(self)(part, self.n_jobs, self.centre)
+
     def mean_squares(self, rows: np.ndarray) -> np.ndarray:
         sample = self.take(rows, None).storage
         squares = None if sample.data is None else np.square(sample.data, dtype=np.float64)

@@ -8,18 +8,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from fastlogreg.compat import ClassifierMixin, NotFittedError
-from fastlogreg.deferred import is_sparse_matrix, sp
+from fastlogreg.compat import ClassifierMixin
+from fastlogreg.deferred import sp
+from fastlogreg.design.best_classes import best_class, best_classes
 from fastlogreg.design.prediction import predict_rows
-from fastlogreg.design.sparse_coef import with_dense_coef
 from fastlogreg.estimators.export import as_sklearn
-from fastlogreg.estimators.settings import Settings, coefficient_names
-from fastlogreg.frames.matching import warn_of_names
-from fastlogreg.frames.readers.tables import read
-from fastlogreg.inputs.alignment import misalignment
-from fastlogreg.inputs.arrays import check_matrix, check_offsets
+from fastlogreg.estimators.linear_model import LinearModel
+from fastlogreg.estimators.settings import Settings, is_whole, require
 from fastlogreg.inputs.batch import check_batch
-from fastlogreg.inputs.containers import is_dask, is_frame
+from fastlogreg.inputs.containers import is_dask, refuse_dask
 from fastlogreg.inputs.labels import encode_known_labels
 from fastlogreg.kernels.arguments import LOG_PROBABILITIES, MARGINS, PROBABILITIES
 from fastlogreg.messages import warn
@@ -36,24 +33,8 @@ def is_learned(name: str) -> bool:
     return name.endswith("_") and not name.startswith("_")
 
 
-def as_coefficients(coef: Any, intercept: Any) -> tuple[Any, np.ndarray]:
-    """Return `coef_`, which may be CSR, and `intercept_` as float64, outputs × features and outputs."""
-    if type(coef) is not np.ndarray and is_sparse_matrix(coef):
-        coef = coef.tocsr().astype(np.float64, copy=False)
-    else:
-        coef = np.array(coef, np.float64, copy=None, ndmin=2)
-    intercept = np.array(intercept, np.float64, ndmin=1)
-    n_outputs = coef.shape[0]
-    if coef.ndim != 2 or intercept.shape not in ((n_outputs,), (1,)):
-        raise ValueError(f"coef_ of shape {coef.shape} does not match intercept_ of shape {intercept.shape}.")
-    return coef, intercept if len(intercept) == n_outputs else intercept.repeat(n_outputs)
-
-
-class LinearClassifier(ClassifierMixin, VersionedEstimator):
-    coef_: Any
-    intercept_: Any
+class LinearClassifier(LinearModel, ClassifierMixin, VersionedEstimator):
     classes_: np.ndarray
-    n_jobs: int | None
 
     def decision_function(self, X: Any, *, offset: Any = None) -> np.ndarray:
         """The log-odds of `classes_[1]` for each row, or with more classes a score for each row and class.
@@ -86,9 +67,22 @@ class LinearClassifier(ClassifierMixin, VersionedEstimator):
         """The most probable class of each row. Parameters as in `decision_function`."""
         if is_dask(X):
             return self._lazily("predict", X, offset)
-        margins = self._predict(X, offset, MARGINS)
-        best = margins[:, 0] > 0.0 if margins.shape[1] == 1 else margins.argmax(axis=1)
-        return self._classes(margins.shape[1]).take(best)
+        scoring = self._scoring(X, offset)
+        return self._classes(len(scoring[2])).take(best_class(scoring, self.n_jobs))
+
+    def predict_top_k(self, X: Any, k: int, *, offset: Any = None) -> tuple[np.ndarray, np.ndarray]:
+        """The k most probable classes of each row, best first. Other parameters as in `decision_function`.
+
+        Returns
+        -------
+        labels, probabilities : arrays of shape (n_samples, k)
+        """
+        refuse_dask(X, "predict_top_k", "Call it on each block.")
+        scoring = self._scoring(X, offset)
+        classes = self._classes(len(scoring[2]))
+        require(is_whole(k) and 1 <= k <= len(classes), "k", k, f"a whole number from 1 to {len(classes)}")
+        positions, probabilities = best_classes(scoring, int(k), self.n_jobs)
+        return classes.take(positions), probabilities
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
         """The weighted fraction of rows whose class is predicted correctly. y may hold only `classes_`."""
@@ -125,14 +119,7 @@ class LinearClassifier(ClassifierMixin, VersionedEstimator):
             Becomes the loaded model's `metadata_`. None keeps the `metadata_` that this model has.
         """
         self._check_fitted()
-        kind = next(kind for kind in type(self).__mro__ if kind.__module__.partition(".")[0] == "fastlogreg")
-        parameters = {name: getattr(self, name) for name in inspect.signature(kind).parameters}
-        for name in DISPENSABLE_PARAMETERS:
-            try:
-                model_file.encode(parameters.get(name), {})
-            except model_file.Unstorable as error:
-                warn(f"The loaded model will have the default {name}, because {error}.")
-                del parameters[name]
+        kind, parameters = self._storable_parameters()
         model = self._at_rest()
         attributes = {name: value for name, value in vars(model).items() if is_learned(name)}
         attributes |= {"coef_": model.coef_, "intercept_": model.intercept_}
@@ -151,28 +138,21 @@ class LinearClassifier(ClassifierMixin, VersionedEstimator):
         self._check_fitted()
         return as_sklearn(self, *self._coefficients(), self._settings())
 
-    @property
-    def coef_names_(self) -> np.ndarray:
-        """The name of each column of `coef_`."""
-        return coefficient_names(getattr(self, "encoder_", None), self._stored_coefficients()[0].shape[1])
-
     def _settings(self) -> Settings:
         """The checked parameters, with the `C` and `l1_ratio` that are in force."""
         raise NotImplementedError
 
-    def _not_fitted(self) -> NotFittedError:
-        return NotFittedError(f"This {type(self).__name__} is not fitted yet. Call `fit` first.")
-
-    def _stored_coefficients(self) -> tuple[Any, np.ndarray]:
-        """`coef_`, which may be CSR, and `intercept_` as float64, outputs × features and outputs."""
-        try:
-            return as_coefficients(self.coef_, self.intercept_)
-        except AttributeError:
-            raise self._not_fitted() from None
-
-    def _snapshot(self, X: Any) -> tuple[Any, Any, np.ndarray, Any]:
-        """Return X, and the coefficients, intercept and encoder with which to predict it."""
-        return X, *self._stored_coefficients(), getattr(self, "encoder_", None)
+    def _storable_parameters(self) -> tuple[type, dict[str, Any]]:
+        """Return this package's class of the model, and the parameters that a model file can hold."""
+        kind = next(kind for kind in type(self).__mro__ if kind.__module__.partition(".")[0] == "fastlogreg")
+        parameters = {name: getattr(self, name) for name in inspect.signature(kind).parameters}
+        for name in DISPENSABLE_PARAMETERS:
+            try:
+                model_file.encode(parameters.get(name), {})
+            except model_file.Unstorable as error:
+                warn(f"The loaded model will have the default {name}, because {error}.")
+                del parameters[name]
+        return kind, parameters
 
     def _at_rest(self) -> Self:
         """Return the model, or a copy of it if another thread could be changing it."""
@@ -201,40 +181,8 @@ class LinearClassifier(ClassifierMixin, VersionedEstimator):
     def _check_fitted(self) -> None:
         self._classes(len(self._stored_coefficients()[1]))
 
-    def _check_width(self, found: int, expected: int) -> None:
-        if found != expected:
-            raise ValueError(
-                f"X has {found} features, but {type(self).__name__} is expecting {expected} "
-                "features as input."
-            )
-
-    def _warn_if_names_are_lost(self, X: Any, encoder: Any) -> None:
-        """Warn if only one of the training rows and X, which bypasses the encoder, has column names."""
-        if encoder and hasattr(encoder, "feature_names_in_"):
-            warn_of_names(type(self).__name__, was_named=True)
-        elif type(X) is not np.ndarray and is_frame(X) and read(X).is_named:
-            warn_of_names(type(self).__name__, was_named=False)
-
     def _predict(self, X: Any, offset: Any, kind: int) -> np.ndarray:
-        X, coef, intercept, encoder = self._snapshot(X)
-        if offset is not None and (warning := misalignment(("X", "offset"), (X, offset))):
-            warn(warning)
-        if offset is None and getattr(self, "needs_offset_", False):
-            raise ValueError(
-                "This model was fitted with an offset, so it needs one to predict: pass offset=."
-            )
-        if encoder and (is_frame(X) or not encoder.passes_through):
-            dense = coef if type(coef) is np.ndarray else coef.toarray()
-            X, coef = encoder.transform_for_scoring(X, dense, self.n_jobs)
-        else:
-            given = X
-            X = check_matrix(X, keep_coo=True)
-            self._check_width(X.shape[1], coef.shape[1])
-            self._warn_if_names_are_lost(given, encoder)
-            if type(coef) is not np.ndarray:
-                X, coef = with_dense_coef(X, coef)
-        offsets = check_offsets(offset, X.shape[0], len(intercept))
-        return predict_rows(X, coef, intercept, offsets, kind, self.n_jobs)
+        return predict_rows(*self._scoring(X, offset), kind, self.n_jobs)
 
     def _count_correct(
         self, X: Any, y: Any, sample_weight: Any, offset: Any, notify: Callable[[str], None] = warn

@@ -12,6 +12,7 @@ from fastlogreg.frames.encoder import Encoder
 from fastlogreg.frames.readers.base_table import Table
 from fastlogreg.inputs.arrays import check_length, check_matrix
 from fastlogreg.inputs.outcomes import Outcomes
+from fastlogreg.objective.chunked_loss import loss_type
 from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.problem import Problem, Reading
 
@@ -116,7 +117,7 @@ def training_fold(whole: Problem, settings: Settings, counts: np.ndarray, weight
     assert whole.table
     encoder = fold_encoder(whole.table, learned, settings.reading, weights)
     matrix = encoder.learn_table(whole.table, weights, settings.reading.drop_reference)
-    loss = MemoryLoss.of(
+    loss = loss_type(loss.n_classes).of(
         check_matrix(matrix),
         loss.target,
         loss.n_classes,

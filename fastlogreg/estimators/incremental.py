@@ -8,7 +8,8 @@ import numpy as np
 
 from fastlogreg.deferred import is_sparse_matrix
 from fastlogreg.design.sparse import has_bad_value, used_columns_of
-from fastlogreg.estimators.classifier import LinearClassifier, as_coefficients
+from fastlogreg.estimators.classifier import LinearClassifier
+from fastlogreg.estimators.linear_model import as_coefficients
 from fastlogreg.estimators.settings import Settings, is_number, require, schedule_of
 from fastlogreg.estimators.streaming import ScalingMoments, Setup, Stream, stream_from, unpickled
 from fastlogreg.frames.encoder import Encoder

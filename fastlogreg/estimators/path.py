@@ -252,18 +252,18 @@ def path_of(problem: Problem, settings: Settings, l1_ratio: float) -> Path:
 
 
 @contextmanager
-def progress_counter(n_fits: int, verbose: int) -> Iterator[Callable[[], Any]]:
-    """Yield a function for any thread to call after each fit. It drives a progress bar if `verbose`."""
+def progress_counter(n_fits: int, verbose: int) -> Iterator[Callable[..., Any]]:
+    """Yield a function by which any thread counts its fits. It drives a progress bar if `verbose`."""
     if not verbose:
-        yield lambda: None
+        yield lambda n_done=1: None
         return
     from tqdm import tqdm
 
     with tqdm(desc="fastlogreg", total=n_fits, unit=" fits") as bar:
 
-        def count() -> None:
+        def count(n_done: int = 1) -> None:
             with bar.get_lock():
-                bar.update()
+                bar.update(n_done)
 
         yield count
 

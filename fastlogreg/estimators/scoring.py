@@ -222,8 +222,8 @@ def path_margins(
         coef = coefs[first : first + n_models].reshape(-1, loss.n_features)
         intercept = intercepts[first : first + n_models].ravel()
         if fold.encoder and not fold.encoder.passes_through:  # only the encoder can score an unseen level
-            matrix, coef = fold.encoder.transform_for_scoring(take_rows(X, truth.rows), coef)
-            margins = predict_rows(matrix, coef, intercept, None, MARGINS, whole.n_jobs)
+            scored = fold.encoder.transform_for_scoring(take_rows(X, truth.rows), coef, whole.n_jobs)
+            margins = predict_rows(*scored, intercept, None, MARGINS, whole.n_jobs)
         else:
             entries = loss.n_entries * len(truth.rows) // whole.n_rows
             n_blocks = min(1 + entries // max(ENTRIES_AT_ONCE, coef.size), len(truth.rows))

@@ -41,7 +41,7 @@ class UsedColumns:
             return cls(whole, whole, settings)
         # With the rows listed, the copy keeps no link to the wide matrix, which it would otherwise transpose.
         design = loss.design.take(np.arange(loss.design.n_rows), columns)
-        narrow = MemoryLoss(design, loss.target, loss.n_classes, loss.meter)
+        narrow = type(loss)(design, loss.target, loss.n_classes, loss.meter)
         narrow.resolution = loss.resolution
         return cls(whole, replace(whole, loss=narrow), settings_for(columns, settings, whole), columns)
 

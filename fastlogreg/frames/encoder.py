@@ -31,6 +31,7 @@ from fastlogreg.frames.learning import LayoutOptions, extended_features, learn_l
 from fastlogreg.frames.matching import positions_by_key, training_positions
 from fastlogreg.frames.output_names import OutputKey
 from fastlogreg.frames.parameters import EncoderParameters
+from fastlogreg.frames.products import TableProducts
 from fastlogreg.frames.readers.base_table import CHUNK_CELLS, Kind, Table
 from fastlogreg.frames.readers.tables import read
 from fastlogreg.frames.statistics import ColumnStatistics, LevelCounts, compute_statistics
@@ -41,7 +42,6 @@ from fastlogreg.pickling import VersionedEstimator, public
 # Up to this many rows and numbers, a Python loop beats the fixed cost of reading whole columns.
 _FEW_ROWS = 32
 _FEW_NUMBERS = 512
-_ONE = np.eye(1)
 
 
 @public
@@ -208,8 +208,8 @@ class Encoder(EncoderParameters, TransformerMixin, VersionedEstimator):
 
     def transform_for_scoring(
         self, frame: Any, coef: np.ndarray, n_jobs: int | None = 1
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the cheapest dense matrix and coefficients whose product is the encoded rows' margins."""
+    ) -> tuple[Any, np.ndarray | None]:
+        """Return the X and `coef` with which `predict_rows` scores the table most cheaply."""
         layout = self._fitted_layout()
         if coef.shape[1:] != (layout.width,):
             raise ValueError(f"Expected {layout.width} coefficients per class, got shape {coef.shape}.")
@@ -227,11 +227,11 @@ class Encoder(EncoderParameters, TransformerMixin, VersionedEstimator):
             with suppress(ValueError):  # a missing or bad value, which `_code` imputes or reports
                 parts = (DenseMatrix(part, n_jobs) for part in table.row_chunks(positions))
                 stacked = np.vstack([part.predict(coef, np.zeros(len(coef))) for part in parts])
-                return stacked, np.eye(len(coef))
+                return stacked, None
         coded = self._code(table, positions)
         if layout.is_plain:
             return layout.filled_numbers(coded.columns), coef
-        return layout.margins(coded, coef), np.eye(len(coef))
+        return TableProducts(layout, coded, coef, n_jobs), None
 
     @property
     def passes_through(self) -> bool:
@@ -280,7 +280,7 @@ class Encoder(EncoderParameters, TransformerMixin, VersionedEstimator):
             state = state | {"_layout": Layout.from_state(layout)}
         super().__setstate__(state)
 
-    def _score_rows(self, rows: Iterable[Any], coef: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    def _score_rows(self, rows: Iterable[Any], coef: np.ndarray) -> tuple[np.ndarray, None] | None:
         """Do as `transform_for_scoring` for rows of Python values. Return None if `row_margins` does."""
         unseen: Unseen = {}
         margins = []
@@ -289,7 +289,7 @@ class Encoder(EncoderParameters, TransformerMixin, VersionedEstimator):
                 return None
             margins.append(found)
         self._report_unseen(unseen)
-        return np.array(margins), _ONE if len(coef) == 1 else np.eye(len(coef))
+        return np.array(margins), None
 
     def _for_output(self, matrix: Any) -> np.ndarray | sp.csr_array:
         """Return the matrix, made dense if scikit-learn's `set_output` is to turn it into a data frame."""

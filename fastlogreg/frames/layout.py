@@ -1,4 +1,4 @@
-"""Applying a fitted encoding: from a table's columns to a matrix, or straight to margins."""
+"""Applying a fitted encoding: from a table's columns to a matrix, or from one row straight to margins."""
 
 from __future__ import annotations
 
@@ -160,24 +160,6 @@ class Layout:
         for i, (feature, start) in enumerate(averaged):
             averages[[i], start : start + feature.width] = feature.average
         return matrix + (is_unseen @ averages.tocsr()).sorted_indices()
-
-    def margins(self, coded: CodedColumns, coef: np.ndarray) -> np.ndarray:
-        """Return the margins as rows × outputs, looking up each level's effect without building a matrix."""
-        columns = coded.columns
-        margins = np.einsum(
-            "ij,kj->ik", self.filled_numbers(columns), coef[:, self.number_outputs], order="C"
-        )
-        for j in columns.with_missing:
-            number, start = self.numeric[j]
-            if number.flagged:
-                margins[np.isnan(columns.numbers[:, j])] += coef[:, start + 1]
-        for category, start in self.categorical:
-            level_coef = coef[:, start : start + category.width]
-            effects = np.zeros((category.width + 2, len(coef)))  # negative codes count from the end
-            effects[: category.width] = level_coef.T
-            effects[UNSEEN] = np.einsum("kj,j->k", level_coef, category.average)
-            margins += effects[coded.levels[category.name]].take(columns.factors[category.name][0], axis=0)
-        return margins
 
     def row_margins(self, row: Sequence[Any], coef: np.ndarray, unseen: Unseen) -> np.ndarray | None:
         """Return the margins of one row of Python values, and add its unseen levels to `unseen`.

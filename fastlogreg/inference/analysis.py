@@ -1,5 +1,7 @@
 """The steps from a fitted model and its data to a `Summary`."""
 
+from collections.abc import Container
+
 import numpy as np
 
 from fastlogreg.design.table_matrix import WIDE_LEVELS
@@ -34,7 +36,7 @@ def summarise(
     saturated_loss = data.saturated_loss()
     constant = data.likelihood_constant()
 
-    names = [intercept_name(coef_names), *coef_names] if problem.loss.has_intercept else coef_names
+    names = [unused_name("intercept", coef_names), *coef_names] if problem.loss.has_intercept else coef_names
     shape = (len(names),) if len(classes) == 2 else (len(classes) - 1, len(names))
     return Summary(
         names=np.array(names, object),
@@ -57,10 +59,9 @@ def summarise(
     )
 
 
-def intercept_name(coef_names: list[str]) -> str:
-    """Return "intercept", in as many brackets as it takes to differ from the user's names."""
-    name = "intercept"
-    while name in coef_names:
+def unused_name(name: str, taken: Container[str]) -> str:
+    """Return the name in as many brackets as it takes to differ from the user's names."""
+    while name in taken:
         name = f"({name})"
     return name
 

@@ -70,9 +70,13 @@ def estimate_covariance(
     if cov == "robust" or (cov == "auto" and data.is_pseudo_likelihood):
         meat = trial_meat(data, coef) if is_per_trial else row_meat(data, coef)
         return Covariance(sandwich(terms, found.inverse, meat), "robust", is_per_trial)
-    # Nearly collinear terms cancel here, before they are squared.
-    roots = terms.contrasts @ found.inverse.root, terms.contrasts @ found.inverse.level_root
-    return Covariance(tuple((root, root) for root in roots if root.shape[1]), "hessian")
+    return Covariance(inverse_hessian(terms, found.inverse), "hessian")
+
+
+def inverse_hessian(terms: Terms, inverse: Inverse) -> ProductSum:
+    """Return H⁻¹ for the reported terms. Nearly collinear ones cancel here, before they are squared."""
+    roots = terms.contrasts @ inverse.root, terms.contrasts @ inverse.level_root
+    return tuple((root, root) for root in roots if root.shape[1])
 
 
 def sandwich(terms: Terms, inverse: Inverse, meat: Arrowhead, level_scores: Any = None) -> ProductSum:

@@ -1,6 +1,6 @@
 """Checking X, and the other arrays with an entry for each row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from operator import length_hint
 from typing import Any
 
@@ -138,7 +138,7 @@ def refuse_ragged(rows: Sequence[Any], name: str) -> None:
         raise RowError(f"The rows of {name} must all have the same length, but row ", row, " differs.")
 
 
-def check_length(array: np.ndarray, n_rows: int, name: str, against: str = "X") -> None:
+def check_length(array: Sized, n_rows: int, name: str, against: str = "X") -> None:
     """Raise ValueError unless the array has an entry for each row of the argument `against`."""
     if len(array) != n_rows:
         raise ValueError(

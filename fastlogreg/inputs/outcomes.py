@@ -41,7 +41,7 @@ def with_class_factors(outcomes: Outcomes, factors: np.ndarray) -> Outcomes:
     if outcomes.has_trials:  # a row holds both successes and failures, which are weighted apart
         successes = labels * factors[1]
         scale = successes + (1 - labels) * factors[0]
-        labels = np.divide(successes, scale, out=np.zeros(len(scale)), where=scale > 0)
+        labels = np.divide(successes, scale, out=np.zeros(scale.shape), where=scale > 0)
     else:
         scale = factors[labels]
     return Outcomes(classes, labels, scale if weights is None else scale * weights)

@@ -46,6 +46,7 @@ if TYPE_CHECKING:
         proximal_term,
         selection,
         simd,
+        small_newton,
         svrg_steps,
         table_fields,
     )

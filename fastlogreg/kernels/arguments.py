@@ -29,6 +29,9 @@ L1, L2, LOWER, UPPER = range(4)
 UNCENTRED = -1
 SKIPPED = -2
 
+# The rows of `SmallSpaces.numbers` that follow its matrices.
+N_VECTORS = 8
+
 # The columns of `Tabular.pieces`. ADDRESS is where row 0 would lie, and DTYPE is a position in FIELD_DTYPES.
 STOP_ROW, ADDRESS, STRIDE, DTYPE = range(4)
 # The columns of `Tabular.conversions`.
@@ -44,6 +47,55 @@ class Target(NamedTuple):
     labels: np.ndarray  # with two classes the fraction of successes (float64); otherwise the class (int32)
     weights: np.ndarray
     offsets: np.ndarray  # outputs × rows
+
+
+class Targets(NamedTuple):
+    """The `Target` of each of several two-class models. Model k has row `k % len(array)` of each array."""
+
+    labels: np.ndarray
+    weights: np.ndarray  # 1 × 0 if all are 1
+    offsets: np.ndarray  # 1 × rows, or empty
+
+
+class SmallJobs(NamedTuple):
+    """What `small_newton.py` is to fit. Model k has the rows `rows[starts[k] : stops[k]]`."""
+
+    rows: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+    target_numbers: np.ndarray  # which of the `targets` each model has
+    targets: Targets
+    penalty: np.ndarray  # (L1, L2, LOWER, UPPER) × coefficients
+    is_standardised: np.ndarray  # for each coefficient
+    is_smooth: bool
+    most_steps: int
+    final_size: float  # the step whose decrement is below this fraction of the objective is the last
+
+
+class SmallSpaces(NamedTuple):
+    """Memory for `small_newton.py`, with an entry for each block. `Space` there names its parts."""
+
+    rows: np.ndarray
+    outcomes: np.ndarray
+    tiles: np.ndarray
+    work: np.ndarray
+    numbers: np.ndarray  # two matrices and N_VECTORS vectors
+    none_removed: np.ndarray  # shared by the blocks
+
+
+class SmallFits(NamedTuple):
+    """What `small_newton.py` finds, with a row for each model. Coefficients end with the intercept."""
+
+    coef: np.ndarray  # of the centred columns
+    centre: np.ndarray
+    column_bounds: np.ndarray  # the largest distance of each column from its centre
+    variances: np.ndarray  # the diagonal of H⁻¹, with the intercept's for columns that are not centred
+    value: np.ndarray  # of the objective
+    decrement: np.ndarray  # sᵀH⁻¹s, for the minimum-norm subgradient s; infinite if the model was given up
+    move: np.ndarray  # a bound on the change that H⁻¹s makes in any row's log-odds
+    inflation: np.ndarray  # the trace of H⁻¹, when H is scaled to a unit diagonal
+    n_saturated: np.ndarray
+    n_iterations: np.ndarray
 
 
 class Dense(NamedTuple):
@@ -63,6 +115,18 @@ class InRows(Dense):
 
 class InColumns(Dense):
     """A column-major matrix that is read in place, for the same reason as `InRows`."""
+
+
+class InFloat32(NamedTuple):
+    """A `Dense` matrix whose tiles are copied to float32 and multiplied by BLAS, for steps only."""
+
+    data: np.ndarray
+    stride: int
+    by_row: bool
+    n_rows: int
+    n_features: int
+    centre: np.ndarray
+    sgemm: int  # the address of that routine
 
 
 class Sparse(NamedTuple):
@@ -96,7 +160,7 @@ class Tabular(NamedTuple):
     one: float  # the value in the intercept's column
 
 
-Storage = Dense | Sparse | Tabular
+Storage = Dense | InFloat32 | Sparse | Tabular
 
 
 class SGDState(NamedTuple):

@@ -55,6 +55,11 @@ def call(name: str, *arguments: Any) -> None:
     routine(name)(*references)
 
 
+def address_of(name: str) -> int:
+    """Return the address of such a routine, by which a kernel can call it."""
+    return ctypes.cast(routine(name), ctypes.c_void_p).value or 0
+
+
 def cholesky_work(size: int) -> float:
     """Return the work of factoring a matrix of this size."""
     return size**3 / 6 / PRODUCTS_PER_ENTRY
@@ -111,7 +116,7 @@ def gram_of(matrix: np.ndarray) -> np.ndarray:
     # The upper triangle is cut into about one square tile for each thread.
     n_parts = math.isqrt(2 * n_threads)
     parts = [slice(width * k // n_parts, width * (k + 1) // n_parts) for k in range(n_parts)]
-    gram = np.empty((width, width))
+    gram = np.empty((width, width), matrix.dtype)
 
     def fill(tile: tuple[slice, slice]) -> None:
         rows, columns = tile

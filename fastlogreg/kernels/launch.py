@@ -261,6 +261,7 @@ def call_on_pool(function: Callable[[], None], n_threads: int) -> None:
         returned.append(block)
 
     callback = BLOCK_FUNCTION(run)
-    call_back(n_threads, ctypes.cast(callback, ctypes.c_void_p).value)
+    # `ctypes.cast` would make a cycle, which holds the arrays of `function` until a garbage collection.
+    call_back(n_threads, ctypes.c_void_p.from_buffer(callback).value)
     if len(returned) < n_threads:  # Ctrl-C arrived just as a call began or ended, and `ctypes` dropped it
         raise KeyboardInterrupt

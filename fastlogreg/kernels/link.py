@@ -155,11 +155,12 @@ def softmax_loss(
         scale[t] = 1 / (own[t] + others[t])
         sum_minus_one = others[t] if own[t] == 1 else own[t] + others[t] - 1
         total += row_weights[t] * (log1p_positive(sum_minus_one) - own_margin[t])
+    least = np.finfo(state.dtype).tiny  # so that a `state` of float32 shows curvature in the same rows
     for k in range(z.shape[0]):
         probabilities = state[k, lo:]
         for t in range(m):
             probability = z[k, t] * scale[t]
-            probabilities[t] = probability
+            probabilities[t] = least if 0 < probability < least else probability
             # For the true class, p - 1 is taken from the other classes to avoid cancellation.
             z[k, t] = row_weights[t] * (-others[t] * scale[t] if y[t] == k else probability)
             saturated += (probability < SATURATED) & (row_weights[t] > 0)
@@ -174,17 +175,23 @@ def apply_curvature(
 
     With two classes that gives state × z. Otherwise it gives weight × p × (z - p @ z).
     """
+    if z.shape[0] == 1:
+        curvature = state[0, lo:]
+        for t in range(m):
+            z[0, t] *= curvature[t]
+        return
     mean = spare[0]
+    total = spare[1]  # of the probabilities, which differs from 1 if they were rounded to float32
     for t in range(m):
         mean[t] = 0.0
+        total[t] = 0.0
     for k in range(z.shape[0]):
         tile_state = state[k, lo:]
         for t in range(m):
             mean[t] += tile_state[t] * z[k, t]
-    if z.shape[0] == 1:
-        for t in range(m):
-            z[0, t] = mean[t]
-        return
+            total[t] += tile_state[t]
+    for t in range(m):
+        mean[t] /= total[t]
     row_weights = spare[-1]
     tile_weights(weights, lo, m, row_weights)
     for k in range(z.shape[0]):

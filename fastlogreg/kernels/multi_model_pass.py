@@ -3,7 +3,7 @@
 import numpy as np
 
 import fastlogreg.kernels.link as link
-from fastlogreg.kernels.arguments import SPARE_ROWS, Storage, Target
+from fastlogreg.kernels.arguments import SPARE_ROWS, Storage, Targets
 from fastlogreg.kernels.launch import block_range, parallel
 from fastlogreg.kernels.passes import clear
 from fastlogreg.kernels.tiles import add_margins, add_sums, load_tile
@@ -16,7 +16,8 @@ def evaluate_several(
     X: Storage,
     tiles: np.ndarray,
     work: np.ndarray,
-    target: Target,
+    targets: Targets,
+    models: np.ndarray,
     coefs: np.ndarray,
     min_curvatures: np.ndarray,
     gradients: np.ndarray,
@@ -24,6 +25,7 @@ def evaluate_several(
 ) -> None:
     """Write model k's gradient to `gradients[block]`, and its loss and total curvature to `totals[block, k]`.
 
+    Row k of `coefs` is for the target numbered `models[k]`.
     Each row's entry of `min_curvatures` is lowered to the smallest curvature that any model gives the row.
     """
     tile = tiles[block]
@@ -39,10 +41,12 @@ def evaluate_several(
         tile_min = min_curvatures[lo:]
         load_tile(X, lo, m, tile)
         for k in range(len(z)):
-            link.start_margins(target.offsets, lo, m, z[k : k + 1])
+            link.start_margins(targets.offsets, lo, m, z[k : k + 1])
         add_margins(X, lo, m, tile, coefs, z)
         for k in range(len(z)):
-            loss, _ = link.loss(target.labels[lo:], target.weights[lo:], 0, m, z[k : k + 1], spare, curvature)
+            labels = targets.labels[models[k] % len(targets.labels)]
+            weights = targets.weights[models[k] % len(targets.weights)]
+            loss, _ = link.loss(labels[lo:], weights[lo:], 0, m, z[k : k + 1], spare, curvature)
             total = 0.0
             for t in range(m):
                 total += curvature[0, t]

@@ -151,6 +151,9 @@ class Emitter:
         return self.builder.sub(count, rest), rest
 
     def store(self, vector: Any, address: Address) -> None:
+        """Store a vector of float64, rounded if the address is of float32."""
+        if isinstance(address.element, ir.FloatType):
+            vector = self.builder.fptrunc(vector, ir.VectorType(address.element, LANES))
         self.builder.store(vector, address.pointer, align=1)
 
     def add_to(self, address: Address, vector: Any) -> None:
@@ -309,8 +312,8 @@ def copy_row(
 ) -> Any:
     """Set `out[row] = (source[start : start + count] - centre) * scale`, reading zeros after `count`.
 
-    The whole vector in which `count` falls is written. `source` has any real dtype, and is prefetched
-    `ahead` entries in advance.
+    The whole vector in which `count` falls is written. `out` may be float32. `source` has any real dtype,
+    and is prefetched `ahead` entries in advance.
     """
     dtype = dtype_of(source)
 

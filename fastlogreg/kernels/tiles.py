@@ -17,7 +17,17 @@ import numpy as np
 from numba import int64, uint64
 from numba.extending import overload
 
-from fastlogreg.kernels.arguments import BOUNDED_ROWS, Dense, InColumns, InRows, Sparse, Storage, Tabular
+from fastlogreg.kernels.arguments import (
+    BOUNDED_ROWS,
+    Dense,
+    InColumns,
+    InFloat32,
+    InRows,
+    Sparse,
+    Storage,
+    Tabular,
+)
+from fastlogreg.kernels.float32_tiles import float32_margins, float32_sums
 from fastlogreg.kernels.in_columns import margins_in_columns, sums_in_columns
 from fastlogreg.kernels.in_rows import STREAMS, row_dots, row_sums
 from fastlogreg.kernels.jit import INLINED, inlined
@@ -31,6 +41,7 @@ def by_storage(
     in_rows: Callable[..., Any] | None = None,
     in_columns: Callable[..., Any] | None = None,
     tabular: Callable[..., Any] | None = None,
+    in_float32: Callable[..., Any] | None = None,
 ) -> Any:
     """Return an operation that kernels resolve at compile time, by the type of its first argument."""
 
@@ -42,8 +53,9 @@ def by_storage(
         Sparse: sparse,
         InRows: in_rows or dense,
         InColumns: in_columns or dense,
+        Tabular: tabular,
+        InFloat32: in_float32,
     }
-    versions[Tabular] = tabular
     overload(operation, jit_options=INLINED, strict=False)(lambda X, *args: versions[X.instance_class])
     return operation
 
@@ -81,7 +93,7 @@ def next_tile(X: Dense, lo: int, tile: np.ndarray, third: int, entries_per_step:
 
 
 def load_dense(X: Dense, lo: int, m: int, tile: np.ndarray) -> None:
-    """Copy the tile to float64 scratch space in X's own order, centred, with zeros from row `m` on."""
+    """Copy the tile to scratch space in X's own order, centred, with zeros from row `m` on."""
     if X.by_row:
         for t in range(m):
             ahead = (len(tile) - t) * X.stride + t * X.stride // 3
@@ -259,7 +271,9 @@ def scan_sparse(
             square_bounds[0, j] = max(square_bounds[0, j], square)
 
 
-load_tile = by_storage(load_dense, load_nothing, load_nothing, load_nothing, load_table)
-add_margins = by_storage(dense_margins, sparse_margins, margins_in_rows, margins_in_columns, table_margins)
-add_sums = by_storage(dense_sums, sparse_sums, sums_in_rows, sums_in_columns, table_sums)
+load_tile = by_storage(load_dense, load_nothing, load_nothing, load_nothing, load_table, load_dense)
+add_margins = by_storage(
+    dense_margins, sparse_margins, margins_in_rows, margins_in_columns, table_margins, float32_margins
+)
+add_sums = by_storage(dense_sums, sparse_sums, sums_in_rows, sums_in_columns, table_sums, float32_sums)
 scan_tile = by_storage(scan_dense, scan_sparse, tabular=scan_table)

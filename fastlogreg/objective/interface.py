@@ -65,6 +65,7 @@ class Shape:
     is_compiled: bool = True  # small data is not, and so has no use of methods that exist only as kernels
     n_wide: int = 0  # the levels of the factor that `HessianOperator.arrowhead` holds as a diagonal
     n_threads: int = 1  # that share a pass
+    is_chunked: bool = False  # whether rows × classes is so large that no method should keep such a table
 
     @property
     def is_tall(self) -> bool:
@@ -110,9 +111,17 @@ class HessianOperator(ABC):
         """Return the same as an array, which the caller may change."""
         return self.arrowhead(n_terms, lower_bound).toarray()
 
+    def rough_matrix(self, n_terms: float) -> np.ndarray:
+        """Return the same to about six digits, if that is quicker. It is for preconditioners."""
+        return self.matrix(n_terms)
+
     @abstractmethod
     def product(self, direction: np.ndarray) -> np.ndarray:
         """Return H·direction."""
+
+    def rough_product(self, direction: np.ndarray) -> np.ndarray:
+        """Return the same to about six digits, if that is quicker. It is for steps, and not certificates."""
+        return self.product(direction)
 
     @abstractmethod
     def project(self, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -207,6 +216,11 @@ class Loss(Shape, ABC):
     @abstractmethod
     def nearly_constant_columns(self) -> np.ndarray:
         """Mark the features that may vary by round-off alone. This makes no pass over a source."""
+
+    @property
+    def rough(self) -> "Loss":
+        """The same loss to about six digits, if that is quicker. It is for steps, and not certificates."""
+        return self
 
     def note_diagonal(self, sums: np.ndarray | None, squares: np.ndarray) -> None:
         """Keep a Hessian's row for the intercept and its diagonal, each summed over the outputs."""

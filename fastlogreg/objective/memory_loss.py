@@ -13,6 +13,7 @@ from fastlogreg.design.arrowhead import Arrowhead
 from fastlogreg.design.compiled_matrix import CompiledMatrix
 from fastlogreg.design.dense import DenseMatrix
 from fastlogreg.design.encoded_table import EncodedTable
+from fastlogreg.design.float32_matrix import float32_gram, suits_float32_gram
 from fastlogreg.design.formats import small_array
 from fastlogreg.design.gram_matrix import Sampling, gram_matrix
 from fastlogreg.design.matrix import PILOT_ROWS, DesignMatrix, read_only, resolution_of, spread_rows
@@ -20,6 +21,7 @@ from fastlogreg.design.numpy_matrix import NumpyMatrix
 from fastlogreg.design.sparse import SparseMatrix
 from fastlogreg.design.table_matrix import TableMatrix
 from fastlogreg.kernels.arguments import Target
+from fastlogreg.kernels.factorisation import gram_of
 from fastlogreg.kernels.tasks import by_rows, converted, gathered
 from fastlogreg.objective.interface import (
     RELATIVE_BLUR,
@@ -32,7 +34,13 @@ from fastlogreg.objective.interface import (
 )
 from fastlogreg.objective.numpy_link import derivatives, largest_move, softmax_changes
 from fastlogreg.objective.projection import projections
-from fastlogreg.objective.target import class_totals_of, make_target, picked_rows, weighted_rows
+from fastlogreg.objective.target import (
+    class_totals_of,
+    make_target,
+    picked_rows,
+    systematic_sample,
+    weighted_rows,
+)
 
 # A column's centre is the median of this many rows.
 MEDIAN_ROWS = 15
@@ -183,8 +191,11 @@ class MemoryLoss(Loss):
             with np.errstate(all="ignore"):  # a trial step may overflow
                 value, residuals, state, saturated = derivatives(self.design.margins(coef), self.target)
                 return Evaluation(value, self.design.sums(residuals), saturated, MemoryHessian(self, state))
+        return self.evaluate_into(np.empty((len(coef), self.design.n_rows)), coef)
+
+    def evaluate_into(self, state: np.ndarray, coef: np.ndarray) -> Evaluation:
+        """Evaluate with kernels, which write the Hessian's `state` into the given array."""
         design = self.compiled_design
-        state = np.empty((len(coef), design.n_rows))
         gradients = design.new_sums(len(coef))
         totals = np.empty((len(gradients), 2))
         kernels.passes.evaluate(
@@ -324,7 +335,8 @@ class MemoryHessian(HessianOperator):
         loss = self.loss
         n_outputs = len(self.state)
         if not loss.n_features and n_outputs > 1:  # one matrix product replaces a scan for each pair
-            pairs = (self.state * (loss.weights if loss.has_intercept else 0)) @ self.state.T
+            scales = np.sqrt(loss.weights) * loss.has_intercept
+            pairs = gram_of(by_rows(lambda p: p * scales, np.empty(self.state.shape), self.state).T)
             np.fill_diagonal(pairs, 0)
             return Arrowhead.of(np.diag(pairs.sum(axis=0)) - pairs, n_outputs)
         all_terms = loss.n_rows if n_outputs == 1 else loss.n_terms
@@ -337,6 +349,14 @@ class MemoryHessian(HessianOperator):
         if not lower_bound:
             loss.note_matrix(matrix)
         return matrix
+
+    def rough_matrix(self, n_terms: float) -> np.ndarray:
+        loss = self.loss
+        if len(self.state) > 1 or not suits_float32_gram(loss.design):
+            return self.matrix(n_terms)
+        rows, factors = systematic_sample(self.state[0] * loss.scan[0], n_terms)
+        loss.meter.entries += len(rows) * loss.n_features
+        return float32_gram(loss.design, rows, self.state[0, rows] * factors, loss.column_bounds)
 
     def product(self, direction: np.ndarray) -> np.ndarray:
         loss = self.loss
@@ -387,13 +407,9 @@ class MemoryHessian(HessianOperator):
         if 2 * n_rows > self.loss.n_rows:
             is_whole = len(subset) == self.loss.n_features
             return self if is_whole else type(self)(self.loss.columns(subset), self.state)
-        # This is systematic sampling, with chances in proportion to the rows' curvature.
-        curvature = self.diagonal_weights.sum(axis=0)
-        ends = np.cumsum(curvature * (n_rows / max(curvature.sum(), np.finfo(float).tiny * n_rows)))
-        rows = np.flatnonzero(np.diff(np.floor(ends), prepend=0))
-        factors = np.maximum(1, curvature.sum() / n_rows / curvature[rows])
+        rows, factors = systematic_sample(self.diagonal_weights.sum(axis=0), n_rows)
         state = np.ascontiguousarray(self.state[:, rows]) * (factors if len(self.state) == 1 else 1)
         return type(self)(self.loss.take(rows, factors, subset), state)
 
-    def pooled(self, classes: slice) -> Self:
+    def pooled(self, classes: slice) -> "MemoryHessian":
         return type(self)(self.loss, self.diagonal_weights[classes].mean(axis=0, keepdims=True))

@@ -66,3 +66,10 @@ def picked_rows(
 
     rows, chances = zip(*map_slices(picks_in, len(picked), 2 * OPERATION * len(picked)), strict=True)
     return np.concatenate(rows), np.concatenate(chances)
+
+
+def systematic_sample(scores: np.ndarray, count: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return up to `count` rows, with chances in proportion to their scores, and 1 / those chances."""
+    ends = np.cumsum(scores * (count / max(scores.sum(), np.finfo(float).tiny * count)))
+    rows = np.flatnonzero(np.diff(np.floor(ends), prepend=0))
+    return rows, np.maximum(1, scores.sum() / count / scores[rows])

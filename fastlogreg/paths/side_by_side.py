@@ -15,9 +15,12 @@ import numpy as np
 from fastlogreg.kernels.blas import serial_blas
 from fastlogreg.kernels.tasks import map_on_new_threads
 from fastlogreg.kernels.threads import affordable_copies, thread_count
+from fastlogreg.objective.interface import Loss
 from fastlogreg.objective.memory_loss import MemoryLoss
+from fastlogreg.objective.penalty import Penalty
 from fastlogreg.paths.continuation import Path, Stage
 from fastlogreg.solvers.parallel_plan import fit_bytes, most_fits_at_once, suits_side_by_side
+from fastlogreg.solvers.plan import suits_batched_path
 
 # In a shorter strand, too few fits would start from a neighbour.
 SHORTEST_STRAND = 3
@@ -28,18 +31,21 @@ def side_by_side_threads(path: Path, n_paths: int, n_Cs: int) -> int:
     loss = path.loss
     if not (isinstance(loss, MemoryLoss) and loss.is_compiled):
         return 1
-    n_threads = thread_count(loss.n_jobs)
-    n_bytes = fit_bytes(loss, path.unit)
-    n_affordable = affordable_copies(n_bytes, n_threads)
-    if n_paths > 1:  # cross-validation stores every fit even on one thread, and threads may add half as much
-        stored_bytes = 8 * n_paths * n_Cs * loss.n_coefficients
-        n_affordable += stored_bytes // 2 // n_bytes
-    n_threads = min(
-        n_threads, n_affordable, most_fits_at_once(loss), n_paths * max(1, n_Cs // SHORTEST_STRAND)
-    )
+    if suits_batched_path(loss, path.request):  # those fits share their passes, which scale well
+        return 1
+    n_stored = n_paths * n_Cs if n_paths > 1 else 0  # cross-validation stores every fit
+    n_threads = min(most_threads(loss, path.unit, n_stored), n_paths * max(1, n_Cs // SHORTEST_STRAND))
     n_tasks = n_paths * strand_count(n_threads, n_paths, n_Cs)
     n_at_once = n_tasks / math.ceil(n_tasks / n_threads)
     return n_threads if suits_side_by_side(loss, path.unit, path.request, n_at_once) else 1
+
+
+def most_threads(loss: Loss, penalty: Penalty, n_stored: int) -> int:
+    """Return how many fits can run at once. They may add half the memory of the fits that are stored."""
+    n_threads = thread_count(loss.n_jobs)
+    n_bytes = fit_bytes(loss, penalty)
+    n_affordable = affordable_copies(n_bytes, n_threads) + 8 * n_stored * loss.n_coefficients // 2 // n_bytes
+    return min(n_threads, n_affordable, most_fits_at_once(loss))
 
 
 def strand_count(n_threads: int, n_paths: int, n_Cs: int) -> int:

@@ -120,7 +120,7 @@ def run_methods(task: Task, start: Start, methods: list[Method], history: Histor
         if iterations_left:
             history.record(run.advance(iterations_left))
         if run.exhausted and methods:
-            start = run.point or run.coef
+            start = run.handed_over()
             del run
             run = methods.pop(0).begin(task, start)
 

@@ -1,4 +1,4 @@
-"""The part of the plan that is about many fits: whether threads share each pass, or take a fit each."""
+"""The part of the plan that is about many fits: whether they share passes, and how they use threads."""
 
 import math
 
@@ -7,7 +7,6 @@ from fastlogreg.objective.penalty import Penalty
 from fastlogreg.solvers.costs import PASS_OVERHEAD, dual_copies
 from fastlogreg.solvers.plan import (
     Request,
-    suits_batched_path,
     suits_dual_ascent,
     suits_hessian,
     suits_working_set,
@@ -24,6 +23,36 @@ LEAST_SPEED_UP = 1.4
 BYTES_PER_UNKNOWN = 100
 BYTES_PER_COPIED_ENTRY = 12
 
+# A model is fitted within one kernel up to this many coefficients, and entries in its rows.
+SMALL_COEFFICIENTS = 128
+SMALL_ENTRIES = 2**19
+# Past this many coefficients, its Hessians cost more than passes that it can share with others.
+NARROW_COEFFICIENTS = 48
+# Models share passes if they are at least this many, and the shared basis costs each at most these passes.
+LOCKSTEP_MODELS = 4
+LOCKSTEP_SET_UP_PASSES = 10
+# The cost of that basis, over the cube of the number of coefficients.
+BASIS_COST = 10
+
+
+def suits_batching(request: Request, max_iter: int) -> bool:
+    """Return whether `fit_many` may use anything but the driver."""
+    return request.solver in ("auto", "newton") and max_iter > 1
+
+
+def most_small_rows(shape: Shape, can_share_passes: bool) -> int:
+    """Return the most rows that a model may have to be fitted within one kernel."""
+    limit = NARROW_COEFFICIENTS if can_share_passes else SMALL_COEFFICIENTS
+    return SMALL_ENTRIES // shape.n_coefficients if shape.n_coefficients <= limit else 0
+
+
+def suits_lockstep(shape: Shape, penalty: Penalty, n_models: int) -> bool:
+    """Return whether models with the same rows and penalty should share passes. Sparse ones gain little."""
+    if shape.is_sparse or not (shape.is_tall and penalty.is_smooth) or shape.n_coefficients > HESSIAN_LIMIT:
+        return False
+    set_up_passes = BASIS_COST * shape.n_coefficients**3 / (shape.pass_cost + PASS_OVERHEAD)
+    return n_models >= max(LOCKSTEP_MODELS, set_up_passes / LOCKSTEP_SET_UP_PASSES)
+
 
 def speed_up(shape: Shape, kernel_speed_up: float) -> float:
     """Return the speed-up of a pass together with the Python around it, by Amdahl's law."""
@@ -37,8 +66,6 @@ def most_fits_at_once(shape: Shape) -> int:
 
 def suits_side_by_side(shape: Shape, penalty: Penalty, request: Request, n_at_once: float) -> bool:
     """Return whether this many fits at once, on a thread each, are quicker than fits that share threads."""
-    if suits_batched_path(shape, request):  # those fits share their passes, which scale well
-        return False
     if suits_dual_ascent(shape, penalty, request.solver) and not suits_hessian(shape, penalty):
         shared = dual_copies(shape, penalty) ** POOR_SCALING
     else:

@@ -172,7 +172,7 @@ def plan(
     if is_cold_and_hessian_free and suits_row_space(shape, penalty):
         return Plan(methods, Beginning.ROW_SPACE, aim)
     if is_cold_and_hessian_free and suits_lbfgs(shape):
-        methods = (Lbfgs(MOST_LBFGS_STEPS, MOST_CUTS), *methods)
+        methods = (Lbfgs(MOST_LBFGS_STEPS, np.inf if shape.is_chunked else MOST_CUTS), *methods)
     n_sampled = 0 if warm else sample_rows(shape)
     saturates = certified and not warm and suits_saturation(shape, penalty)
     return Plan(methods, Beginning.SAMPLE if n_sampled else Beginning.GIVEN, aim, drops, n_sampled, saturates)
@@ -326,8 +326,15 @@ def suits_working_set(shape: Shape, penalty: Penalty) -> bool:
     return not (shape.is_tall and (not shape.is_sparse or suits_hessian(shape, penalty)))
 
 
+def needs_too_large_a_table(shape: Shape, solver: str | Schedule) -> bool:
+    """Return whether to avoid methods that keep float64 for each row and class, unless `cd` asks for one."""
+    return shape.is_chunked and shape.is_tall and solver != "cd"
+
+
 def suits_dual_ascent(shape: Shape, penalty: Penalty, solver: str | Schedule) -> bool:
     has_sparse_rows = shape.in_memory and shape.is_sparse and solver in ("auto", "cd")
+    if needs_too_large_a_table(shape, solver):
+        return False
     return has_sparse_rows and not penalty.is_bounded and is_mostly_penalised(shape, penalty)
 
 
@@ -335,6 +342,8 @@ def suits_column_sweeps(shape: Shape, penalty: Penalty, solver: str | Schedule) 
     if not (shape.in_memory and shape.is_compiled):
         return False
     if not shape.is_sparse and shape.is_tall:  # they need a transposed copy
+        return False
+    if needs_too_large_a_table(shape, solver):
         return False
     return solver == "cd" or (solver == "auto" and not penalty.is_smooth and shape.n_rows <= SWEPT_ROWS)
 
@@ -349,7 +358,7 @@ def suits_row_space(shape: Shape, penalty: Penalty) -> bool:
 
 
 def suits_lbfgs(shape: Shape) -> bool:
-    return shape.is_tall and shape.n_outputs == 1 and not shape.is_sparse
+    return shape.is_tall and (shape.n_outputs == 1 or shape.is_chunked) and not shape.is_sparse
 
 
 def suits_interior_point(shape: Shape, penalty: Penalty) -> bool:

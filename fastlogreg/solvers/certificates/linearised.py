@@ -27,6 +27,7 @@ from fastlogreg.solvers.certificates.bound import (
     Certificate,
     LinearisedDual,
     may_revive_rows,
+    move_bound,
 )
 from fastlogreg.solvers.certificates.exact_columns import MOST_HEAVY_COEFFICIENTS, ExactBlock, heaviest
 from fastlogreg.solvers.certificates.penalty_gap import gradient_if_optimal, penalty_gap
@@ -38,6 +39,8 @@ HEAVY_FOR_L2 = 1e12
 HEAVY_FOR_L1 = 1e9
 # A gradient is round-off only if its column's own Newton step would move no row further than this.
 NEGLIGIBLE_MOVE = 0.01
+# A bound on a step's moves that is this small serves as well as a pass to measure them.
+TINY_MOVE = 1e-3
 # Along exactly collinear columns, the gradient may be this fraction of √(Hⱼⱼ·objective).
 COLLINEAR_ROUND_OFF = 1e-12
 
@@ -102,7 +105,9 @@ class LinearisedBound:
 
     def loss_gap(self, model: QuadraticModel) -> float:
         step = model.step()
-        move = self.point.loss.hessian.largest_move(step)
+        move = move_bound(self.objective.loss, step)
+        if not move <= TINY_MOVE:
+            move = self.point.loss.hessian.largest_move(step)
         if not move <= SELF_CONCORDANCE_RADIUS:
             return np.inf
         curvature = abs(inner(step, model.gradient) - inner(step, self.point.loss.gradient))

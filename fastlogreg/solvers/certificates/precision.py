@@ -1,5 +1,7 @@
 """Optima that float64 cannot hold, which no certificate in exact arithmetic would notice."""
 
+from typing import Any
+
 import numpy as np
 
 from fastlogreg.objective.penalised_loss import Objective, Point
@@ -12,16 +14,20 @@ EXTREME_VALUE = 1e9
 PROMISED_GAP = 1e-6
 
 
-def cancelling_coefficients(objective: Objective, coef: np.ndarray, relative_gap: float) -> np.ndarray | None:
-    """Return the coefficients whose products with uncentred columns round too coarsely, if there are any.
+def rounding_cost(sum_of_squares: Any) -> Any:
+    """Return the relative rise of the objective from rounding products v that have this Σ v².
 
     Rounding a product v adds noise of variance about (ε·v)² / 24 to a margin, and as much through the
     intercept. Noise of variance σ² raises the loss by σ²/2 times the total curvature, which is at most half
     of the loss at a typical optimum.
     """
+    return sum_of_squares * EPSILON**2 / 48
+
+
+def cancelling_coefficients(objective: Objective, coef: np.ndarray, relative_gap: float) -> np.ndarray | None:
+    """Return the coefficients whose products with uncentred columns round too coarsely, if there are any."""
     sizes = coef[:, :-1] * objective.loss.centre
-    excess = float(np.vdot(sizes, sizes)) * EPSILON**2 / 48
-    if not excess > max(relative_gap, PROMISED_GAP):
+    if not rounding_cost(float(np.vdot(sizes, sizes))) > max(relative_gap, PROMISED_GAP):
         return None
     is_large = np.abs(sizes) > np.abs(sizes).max() / 100
     return np.where(np.pad(is_large, ((0, 0), (0, 1))), coef, 0)

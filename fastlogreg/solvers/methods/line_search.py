@@ -58,7 +58,10 @@ class LineSearch:
         start: Point,
         step: np.ndarray,
         noise: float = 0.0,
+        steep_derivative: float = TAIL_DERIVATIVE,
     ) -> None:
+        """A step is lengthened if it leaves more than `steep_derivative` of the derivative along it."""
+        self.steep_derivative = steep_derivative
         self.evaluate = evaluate
         self.penalty = penalty
         self.start = start
@@ -105,7 +108,7 @@ class LineSearch:
     def lengthened(self, point: Point) -> Point:
         """Double a whole step while the objective goes on falling."""
         length = 1
-        steep_enough = TAIL_DERIVATIVE * self.predicted
+        steep_enough = self.steep_derivative * self.predicted
         while length < LONGEST_STEP and self.derivative(point) < steep_enough:
             length *= 2
             steep_enough = 0.0
@@ -147,6 +150,7 @@ class LineSearchRun(Run):
     point: Point
     step: np.ndarray
     noise = 0.0  # for `LineSearch`
+    steep_derivative = TAIL_DERIVATIVE  # likewise
     with_matrix = False  # whether each point should bring its Hessian's matrix along
 
     def __init__(self, task: Task, start: Start, most_cuts: float = np.inf) -> None:
@@ -169,7 +173,7 @@ class LineSearchRun(Run):
 
     def advance(self, most_iterations: int) -> list[float]:
         evaluate = partial(self.objective.evaluate, with_matrix=self.with_matrix)
-        search = LineSearch(evaluate, self.penalty, self.point, self.step, self.noise)
+        search = LineSearch(evaluate, self.penalty, self.point, self.step, self.noise, self.steep_derivative)
         found = search.run()
         if found is None:
             self.exhausted |= not self.recover()

@@ -39,6 +39,8 @@ LEAST_GAIN = 1e-34
 # first.
 FREE_SET_SOLVED = 1e-3
 FIRST_SWEEPS = 2
+# Steps use rough products while trace(H) / ridge, for each class, is below this.
+ROUGH_CONDITION = 1e6
 # Correcting the exact columns disturbs the others, so the two are solved in turn, up to this many times.
 MOST_CORRECTIONS = 10
 
@@ -84,10 +86,11 @@ class NewtonCGRun(LineSearchRun):
                     return Assessment(certificate.gap, None, certificate)
 
         self.preconditioner.refresh(point)
-        model = QuadraticModel(self.penalty, point)
+        model = QuadraticModel(self.penalty, point, self.allows_rough_products())
         decrease = self.solve_roughly(model, allowed_gap)
         certificate = None
         if self.certified and decrease <= LAST_STEP_GAPS * allowed_gap:
+            model.make_exact()
             certificate = self.solve_for_certificate(model, decrease, allowed_gap)
             decrease = abs(model.decrease())
         self.point = model.point  # whose gradient may have been made more accurate
@@ -96,6 +99,13 @@ class NewtonCGRun(LineSearchRun):
         self.n_passes += model.n_passes
         self.exhausted |= self.n_passes > self.method.most_passes or self.n_steps > self.method.most_steps
         return Assessment(decrease, self.step, certificate)
+
+    def allows_rough_products(self) -> bool:
+        """Return whether the loss has them, and the ridge is well above their error."""
+        if self.loss.rough is self.loss or not self.penalty.l2[:-1].all():
+            return False
+        condition_bound = (self.preconditioner.moments.diagonal @ self.penalty.inverse_l2).max()
+        return bool(condition_bound <= ROUGH_CONDITION)
 
     def sweep(self, model: QuadraticModel, most_sweeps: int, enough: Enough = lambda gain: False) -> None:
         method = coordinate_descent if self.method.by_columns else fista

@@ -41,6 +41,10 @@ class Run(ABC):
     exhausted = False  # whether the method has given up, so that the next should take over
     stagnant = False  # whether its steps now change the objective by no more than round-off
 
+    def handed_over(self) -> Start:
+        """Return where the next method begins."""
+        return self.point or self.coef
+
     @abstractmethod
     def assess(self, allowed_gap: float, is_last: bool) -> Assessment:
         """Estimate the gap, and seek a certificate if that looks small enough or no iteration is left.

@@ -17,9 +17,15 @@ from fastlogreg.solvers.subproblem.cholesky import cholesky, solve_factored
 
 # The blocks may cost this many passes to build, and as many to factor.
 BLOCK_PASSES = 10
+# One block for all classes of dense data may cost this many, since it helps little unless it is whole.
+WHOLE_BLOCK_PASSES = 40
 # A block is drawn from this many terms for each of its columns, and from no fewer than LEAST_TERMS.
 TERMS_PER_COLUMN = 6
 LEAST_TERMS = 2000
+# A block of this many columns or more is dear enough to make do with fewer terms.
+LARGE_BLOCK, LARGE_TERMS_PER_COLUMN = 1000, 4
+# Such a block of s columns costs this times s³, in the units of `Shape.pass_cost`.
+BLOCK_COST = 2
 # Sparse terms are cheaper and say less, so this many times more are drawn.
 SPARSE_TERMS = 10
 # The blocks of all classes have this many entries at most, unless X has more. Past that, they share one
@@ -49,7 +55,7 @@ class Preconditioner:
         """Move to a new point. The blocks are kept until their use has cost as much as building them."""
         self.point = point
         sums, squares = point.loss.hessian.moments()
-        if self.n_uses > BLOCK_PASSES:
+        if self.n_uses > max(BLOCK_PASSES, self.block_passes):
             self.discard_blocks()
         if self.blocks is None:
             self.block_features, self.shared = choose_block_features(self.loss, sums, squares)
@@ -63,6 +69,11 @@ class Preconditioner:
         squares -= explained
         squares += self.penalty.l2 + LEAST_CURVATURE
         self.moments = ColumnMoments(sums, squares, totals)
+
+    @property
+    def block_passes(self) -> float:
+        """This is about what it costs to build and factor one block."""
+        return BLOCK_COST * len(self.block_features) ** 3 / self.loss.pass_cost
 
     def discard_blocks(self) -> bool:
         """Have the blocks built again. Return whether there were any."""
@@ -81,11 +92,15 @@ class Preconditioner:
         hessian = self.point.loss.hessian
         if not loss.in_memory:
             hessian = loss.sample(STREAM_SAMPLE).evaluate(self.point.coef).hessian
-        n_terms = max(TERMS_PER_COLUMN * size, LEAST_TERMS) * (SPARSE_TERMS if loss.is_sparse else 1)
-        n_rows = np.inf if size == loss.n_features else 3 * n_terms * loss.n_outputs
-        hessian = hessian.columns(self.block_features, n_rows)
-        groups = [slice(None)] if self.shared else [slice(k, k + 1) for k in range(loss.n_outputs)]
-        grams = [hessian.pooled(classes).matrix(n_terms) for classes in groups]
+        n_terms = max(LEAST_TERMS, min(size, LARGE_BLOCK) * TERMS_PER_COLUMN, size * LARGE_TERMS_PER_COLUMN)
+        n_terms *= SPARSE_TERMS if loss.is_sparse else 1
+        if self.shared:
+            hessian = hessian.pooled(slice(None))
+        n_blocks = 1 if self.shared else loss.n_outputs
+        hessian = hessian.columns(
+            self.block_features, np.inf if size == loss.n_features else 3 * n_terms * n_blocks
+        )
+        grams = [hessian.pooled(slice(k, k + 1)).rough_matrix(n_terms) for k in range(n_blocks)]
         return map_tasks(self.correlation, grams, 4 * OPERATION * len(grams) * size**2)
 
     def correlation(self, gram: np.ndarray) -> np.ndarray:
@@ -163,10 +178,12 @@ def choose_block_features(shape: Shape, sums: np.ndarray, squares: np.ndarray) -
 
     def affordable(n_blocks: int) -> int:
         by_time = (BLOCK_PASSES * shape.pass_cost / n_blocks / (TERMS_PER_COLUMN / 2)) ** (1 / 3)
+        if n_blocks == 1 and not shape.is_sparse:
+            by_time = (WHOLE_BLOCK_PASSES * shape.pass_cost / BLOCK_COST) ** (1 / 3)
         by_memory = (max(BLOCK_ENTRIES, shape.n_entries / 4) / n_blocks) ** 0.5
         return int(min(by_time, by_memory))
 
-    shared = affordable(shape.n_outputs) < LEEWAY * wanted
+    shared = shape.is_chunked or affordable(shape.n_outputs) < LEEWAY * wanted
     size = min(wanted, int(affordable(1 if shared else shape.n_outputs) / LEEWAY))
     if size < 2:
         return np.empty(0, np.intp), shared

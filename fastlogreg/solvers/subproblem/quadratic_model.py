@@ -14,8 +14,9 @@ class QuadraticModel:
     It holds the best `x` found so far, and `gradient` = g + H·d there.
     """
 
-    def __init__(self, penalty: Penalty, point: Point) -> None:
+    def __init__(self, penalty: Penalty, point: Point, is_rough: bool = False) -> None:
         self.penalty = penalty
+        self.is_rough = is_rough  # whether products may have only six digits
         self.point = point
         self.x = point.coef
         self.gradient = point.loss.gradient
@@ -37,7 +38,14 @@ class QuadraticModel:
 
     def product(self, direction: np.ndarray) -> np.ndarray:
         self.n_passes += 1
-        return self.point.loss.hessian.product(direction)
+        hessian = self.point.loss.hessian
+        return hessian.rough_product(direction) if self.is_rough else hessian.product(direction)
+
+    def make_exact(self) -> None:
+        """Use exact products from now on, and for the gradient at the present `x`."""
+        if self.is_rough:
+            self.is_rough = False
+            self.move_to(self.x)
 
     def decrease(self) -> float:
         """Return −m at the best `x`."""

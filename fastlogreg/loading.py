@@ -10,6 +10,7 @@ from fastlogreg.design.wide_zeros import scattered
 from fastlogreg.estimators.classifier import STREAM_STATE, is_learned
 from fastlogreg.estimators.cross_validation import LogisticRegressionCV
 from fastlogreg.estimators.logistic import LogisticRegression
+from fastlogreg.many.models import ManyModels
 from fastlogreg.storage import model_file
 from fastlogreg.storage.array_members import count_entries
 from fastlogreg.storage.values import COPIED_ENTRIES_PER_BYTE, are_numeric
@@ -30,7 +31,7 @@ def load(path: str | os.PathLike[str]) -> Any:
 
     Returns
     -------
-    model : LogisticRegression or LogisticRegressionCV
+    model : LogisticRegression, LogisticRegressionCV or ManyModels
         With the saved metadata, or None, as `metadata_`.
 
     Raises
@@ -39,15 +40,18 @@ def load(path: str | os.PathLike[str]) -> Any:
         If the file is damaged, is no model file, or comes from a newer fastlogreg.
     """
     contents = model_file.read(path, READ_IN_ORDER)
-    if contents.kind not in MODELS:
+    is_many = contents.kind == ManyModels.__name__
+    if not (is_many or contents.kind in MODELS):
         raise ValueError(f"{path} holds a {contents.kind}, which this fastlogreg lacks. Upgrade fastlogreg.")
-    model = MODELS[contents.kind]()
+    model = LogisticRegression() if is_many else MODELS[contents.kind]()
     unknown = contents.parameters.keys() - model.get_params()
     unknown |= {name for name in contents.attributes if not (is_learned(name) or name in STREAM_STATE)}
     if unknown:
         raise ValueError(f"{path} sets {sorted(unknown)}, which this fastlogreg lacks. Upgrade fastlogreg.")
     model.set_params(**contents.parameters)
     try:
+        if is_many:
+            return ManyModels.restored(model, contents.attributes | {"metadata_": contents.metadata})
         restore(model, contents)
     except Exception as error:  # the values may have any type and size
         raise ValueError(f"{path} is damaged: {error}") from error

@@ -1,0 +1,1 @@
+"""Many two-class models in one call: `fit_many`, its result, and `OneVsRestClassifier`."""

@@ -1,0 +1,221 @@
+"""Takes each model by the quickest route that accepts it. The last route, the driver, accepts them all."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fastlogreg.caching import cached_property
+from fastlogreg.design.centring import shifted
+from fastlogreg.kernels.blas import serial_blas
+from fastlogreg.kernels.tasks import map_on_new_threads
+from fastlogreg.kernels.threads import thread_count
+from fastlogreg.many.family import Family, Fit, target_of
+from fastlogreg.many.findings import Findings
+from fastlogreg.objective.memory_loss import MemoryLoss
+from fastlogreg.objective.penalised_loss import LEAST_PRIOR, Objective
+from fastlogreg.objective.several_models import SeveralModels
+from fastlogreg.paths.lockstep import Lockstep
+from fastlogreg.paths.side_by_side import most_threads
+from fastlogreg.paths.small_fits import ModelRows, fit_small
+from fastlogreg.solvers.certificates.bound import Certificate
+from fastlogreg.solvers.driver import certified_result, solve
+from fastlogreg.solvers.parallel_plan import (
+    most_small_rows,
+    suits_batching,
+    suits_lockstep,
+    suits_side_by_side,
+)
+from fastlogreg.solvers.plan import Request
+
+# A batch of models may take this many labels, or as many as X has entries, and as many weights.
+BATCH_LABELS = 2**22
+# More models than this gain little more from sharing a pass.
+SHARING_MODELS = 64
+
+
+def fit_all(family: Family, count: Callable[[int], Any]) -> Findings:
+    """Fit the models a batch at a time, which bounds the memory of their labels and weights."""
+    routes = Routes(family, Findings(family, count))
+    n_models = len(family.outcomes.keys)
+    n_batches = 1
+    if not family.outcomes.groups:  # groups share one label and one weight for each row
+        n_rows = family.X.shape[0]
+        wanted = max(SHARING_MODELS, 4 * thread_count(family.loss.n_jobs))
+        largest = max(BATCH_LABELS // n_rows, min(wanted, family.loss.n_entries // n_rows // 2), 1)
+        n_batches = math.ceil(n_models / largest)
+    for keys in np.array_split(np.arange(n_models), n_batches):
+        Batch(routes, keys).fit()
+    return routes.found
+
+
+class Routes:
+    """Says which routes are open, and holds what all the batches share."""
+
+    def __init__(self, family: Family, found: Findings) -> None:
+        self.family = family
+        self.found = found
+        loss, settings, outcomes = family.loss, family.settings, family.outcomes
+        self.request = Request(settings.solver)
+        may_batch = loss.is_compiled and suits_batching(self.request, settings.stop.max_iter)
+        has_own_penalty = settings.standardize and (
+            outcomes.has_own_weights or outcomes.class_weight is not None
+        )
+        self.shares_passes = may_batch and not (outcomes.groups or has_own_penalty)
+        self.shares_passes &= suits_lockstep(loss, family.penalty, len(outcomes.keys))
+        self.most_small_rows = most_small_rows(loss, self.shares_passes) if may_batch else 0
+
+    @cached_property
+    def pooled_fit(self) -> np.ndarray | None:
+        """This is a rough fit of the pooled loss, if the models differ only in their weights."""
+        family = self.family
+        outcomes = family.outcomes
+        if outcomes.groups or outcomes.class_weight is not None or outcomes.shared_labels() is None:
+            return None
+        # Without a finite optimum, it would lie far out.
+        stop = replace(family.settings.stop, certified=False)
+        coef = solve(family.objective(family.loss), None, stop, Request()).coef
+        return None if family.loss.evaluate(coef).saturated else coef
+
+    @cached_property
+    def lockstep(self) -> Lockstep:
+        objective = self.family.objective(self.family.loss)
+        return Lockstep(objective, objective.null_model() if self.pooled_fit is None else self.pooled_fit)
+
+
+class Batch:
+    """Models are numbered from 0 within it. Each route takes those that are `pending`."""
+
+    def __init__(self, routes: Routes, keys: np.ndarray) -> None:
+        """`keys` are the consecutive positions of its models among all."""
+        self.routes = routes
+        self.family = routes.family
+        self.keys = keys
+        self.targets, self.totals = self.family.outcomes.targets(slice(keys[0], keys[-1] + 1))
+        self.is_pending = np.ones(len(keys), bool)
+        self.starts: dict[int, np.ndarray] = {}  # that one route has left for the driver
+
+    @property
+    def pending(self) -> np.ndarray:
+        return np.flatnonzero(self.is_pending)
+
+    def record(self, models: np.ndarray, fit: Fit) -> None:
+        self.is_pending[models] = False
+        self.routes.found.record(self.keys[models], fit)
+
+    def fit(self) -> None:
+        self.routes.found.total_weight[self.keys] = self.totals.sum(axis=1)
+        self.settle_without_two_classes()
+        self.fit_within_kernel()
+        self.fit_in_lockstep()
+        self.fit_by_driver()
+
+    def null_models(self, models: np.ndarray) -> np.ndarray:
+        """Return `Objective.null_model` for each."""
+        loss = self.family.loss
+        coef = np.zeros((len(models), loss.n_coefficients))
+        if loss.has_intercept:
+            totals = self.totals[models]
+            logs = np.log(np.maximum(totals / (totals.sum(axis=1, keepdims=True) + LEAST_PRIOR), LEAST_PRIOR))
+            coef[:, -1] = logs[:, 1] - logs[:, 0]
+        return self.family.penalty.clip(coef)
+
+    def first_guesses(self, models: np.ndarray) -> np.ndarray:
+        """Return a start for each, for columns that are not centred."""
+        if self.routes.pooled_fit is None:
+            return self.null_models(models)
+        return shifted(self.routes.pooled_fit, -self.family.loss.centre).repeat(len(models), axis=0)
+
+    def settle_without_two_classes(self) -> None:
+        """Give those the null model. Without an intercept, one class makes an ordinary problem."""
+        n_classes = np.count_nonzero(self.totals, axis=1)
+        for status, is_such in (
+            ("no rows", n_classes == 0),
+            ("one class", (n_classes == 1) & self.family.loss.has_intercept),
+        ):
+            for models in np.array_split(
+                np.flatnonzero(is_such), 1 + is_such.sum() * self.family.loss.n_coefficients // BATCH_LABELS
+            ):
+                self.record(models, Fit(self.null_models(models), status))
+
+    def fit_within_kernel(self) -> None:
+        family = self.family
+        n_rows = family.X.shape[0]
+        if groups := family.outcomes.groups:
+            rows = ModelRows(groups.rows, groups.edges[:-1], groups.edges[1:], self.targets)
+        else:
+            rows = ModelRows(
+                np.arange(n_rows), np.zeros_like(self.keys), np.full_like(self.keys, n_rows), self.targets
+            )
+        models = np.flatnonzero(self.is_pending & (rows.stops - rows.starts <= self.routes.most_small_rows))
+        if not len(models):
+            return
+        is_standardised = np.append(np.full(family.loss.n_features, family.settings.standardize), False)
+        if encoder := family.used.problem.encoder:
+            is_standardised[:-1] &= ~encoder.is_level_
+        objective = Objective(family.loss, family.penalty)
+        starts = self.first_guesses(models)
+        for done in fit_small(
+            family.X,
+            objective,
+            is_standardised,
+            family.settings.stop,
+            rows,
+            models,
+            starts,
+            family.has_errors,
+        ):
+            self.record(done.models, Fit(done.coef, "converged", done.n_iterations, done.std_err))
+
+    def fit_in_lockstep(self) -> None:
+        family, loss = self.family, self.family.loss
+        if (
+            not self.routes.shares_passes
+            or loss.design.n_rows <= self.routes.most_small_rows
+            or not self.is_pending.any()
+        ):
+            return
+        lockstep = self.routes.lockstep
+        several = SeveralModels(loss, self.targets)
+        objective = Objective(loss, lockstep.penalty)
+        for models in np.array_split(self.pending, math.ceil(len(self.pending) / SHARING_MODELS)):
+            mean_weights = self.totals[models].sum(axis=1) / loss.design.n_rows
+            stops = list(map(family.settings.stop.within_standard_errors, mean_weights.tolist()))
+            descents = lockstep.fit(several, models, shifted(self.first_guesses(models), loss.centre), stops)
+            for descent, coef in zip(descents, lockstep.coefs(descents), strict=True):
+                uncentred = shifted(coef[None], -loss.centre)[0]
+                result = None
+                if descent.gap <= descent.stop.target_gap(descent.value) < np.inf:
+                    certificate = Certificate(descent.gap, None, None)
+                    result = certified_result(
+                        objective, descent.stop, coef[None], descent.value, certificate, "newton"
+                    )
+                if result and not result.has_failed:
+                    self.record(np.array([descent.number]), Fit(uncentred, "converged", descent.n_steps))
+                elif np.isfinite(uncentred).all():
+                    self.starts[descent.number] = uncentred
+
+    def fit_by_driver(self) -> None:
+        """Fit the others, on a thread each if that is quicker than sharing threads within each fit."""
+        family = self.family
+        n_jobs = family.settings.reading.n_jobs
+        models = self.pending.tolist()
+
+        def loss_of(model: int, n_jobs: int | None) -> MemoryLoss:
+            return family.loss_of(self.keys[model], target_of(self.targets, model), n_jobs)
+
+        def fit_one(model: int, n_jobs: int | None = 1) -> None:
+            with serial_blas():  # some libraries have a limit for each thread
+                self.record(np.array([model]), family.fit(loss_of(model, n_jobs), self.starts.get(model)))
+
+        if len(models) > 1:
+            typical = loss_of(models[len(models) // 2], n_jobs)
+            n_threads = min(len(models), most_threads(typical, family.penalty, len(family.outcomes.keys)))
+            n_at_once = len(models) / math.ceil(len(models) / n_threads)
+            if n_threads > 1 and suits_side_by_side(typical, family.penalty, self.routes.request, n_at_once):
+                map_on_new_threads(fit_one, models, n_threads)
+                return
+        for model in models:
+            fit_one(model, n_jobs)
