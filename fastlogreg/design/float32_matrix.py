@@ -27,7 +27,7 @@ GRAM_ENTRIES = 2**22
 
 
 class Float32Matrix(DenseMatrix):
-    """It reads the same array. Each tile is centred in float64, and only then rounded."""
+    """It reads the same array. Each tile is centred first, and only then rounded."""
 
     work_dtype = np.float32
 
@@ -35,7 +35,8 @@ class Float32Matrix(DenseMatrix):
         rows = min(max(TILE_MARGINS // max(n_outputs, self.width), FEWEST_TILE_ROWS), MOST_TILE_ROWS)
         rows = kernels.simd.padded(rows)
         shape = (rows, self.width) if self.storage.by_row else (self.width, rows)
-        return InFloat32._make((*self.storage, address_of("sgemm"))), rows, shape
+        storage = self.storage._replace(centre=self.storage.centre.astype(self.dtype))
+        return InFloat32._make((*storage, address_of("sgemm"))), rows, shape
 
     def pack(self, coef: np.ndarray) -> np.ndarray:
         packed = aligned_zeros(len(coef), self.width, dtype=np.float32)
@@ -45,9 +46,11 @@ class Float32Matrix(DenseMatrix):
 
 
 def in_float32(design: DesignMatrix, column_bounds: np.ndarray, mean_weight: float) -> DesignMatrix:
-    """Return the matrix as a `Float32Matrix` if it is dense and in range, and otherwise as it is."""
+    """Return the matrix as a `Float32Matrix` if it is an array of floats in range, and otherwise as it is."""
     scales = np.append(column_bounds[column_bounds > 0], mean_weight)
-    if type(design) is DenseMatrix and 1 / LARGEST_SCALE < scales.min() <= scales.max() < LARGEST_SCALE:
+    if type(design) is not DenseMatrix or design.dtype.char not in "fd":
+        return design
+    if 1 / LARGEST_SCALE < scales.min() <= scales.max() < LARGEST_SCALE:
         return Float32Matrix(design.array, design.n_jobs, design.has_intercept, design.centre)
     return design
 

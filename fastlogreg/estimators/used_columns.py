@@ -34,7 +34,9 @@ class UsedColumns:
             return cls(whole, whole, settings)
         lower, upper = settings.limits(whole)
         bounded_away_from_zero = np.flatnonzero((lower > 0) | (upper < 0))
-        columns = np.union1d(loss.used_columns(), bounded_away_from_zero)
+        columns = loss.used_columns()
+        if len(bounded_away_from_zero):
+            columns = np.union1d(columns, bounded_away_from_zero)
         if not len(columns):
             columns = np.array([0])  # a matrix needs a column
         if 2 * len(columns) >= loss.n_features:

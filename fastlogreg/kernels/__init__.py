@@ -44,6 +44,7 @@ if TYPE_CHECKING:
         multi_model_pass,
         passes,
         proximal_term,
+        row_products,
         selection,
         simd,
         small_newton,

@@ -29,6 +29,8 @@ L1, L2, LOWER, UPPER = range(4)
 UNCENTRED = -1
 SKIPPED = -2
 
+# `row_products.py` multiplies this many vectors at once, so that a row's entries fill a cache line.
+N_LANES = 8
 # The rows of `SmallSpaces.numbers` that follow its matrices.
 N_VECTORS = 8
 
@@ -125,7 +127,7 @@ class InFloat32(NamedTuple):
     by_row: bool
     n_rows: int
     n_features: int
-    centre: np.ndarray
+    centre: np.ndarray  # of the same dtype as `data`, which is float32 or float64
     sgemm: int  # the address of that routine
 
 

@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 
 from fastlogreg.kernels.arguments import InFloat32
 from fastlogreg.kernels.numba_internals import cgutils, function_at
-from fastlogreg.kernels.simd import BYTE, INT32, Emitter
+from fastlogreg.kernels.simd import BYTE, INT32, Emitter, clear
 
 # A smaller residual counts as zero. Its products could be subnormal, which some processors handle slowly.
 LEAST_RESIDUAL = 1e-25
@@ -42,6 +42,28 @@ def add_product(typing: Any, sgemm: Any, out: Any, left: Any, right: Any, transp
         builder.call(function_at(builder, address, kind), arguments)
 
     return types.void(types.int64, out, left, right, types.boolean), generate
+
+
+def load_float32(X: InFloat32, lo: int, m: int, tile: np.ndarray) -> None:
+    """Copy the tile in X's own order, centred in X's own dtype, with zeros from row `m` on."""
+    if X.by_row:
+        for t in range(m):
+            values = X.data[(lo + t) * X.stride :]
+            row = tile[t]
+            for j in range(X.n_features):
+                row[j] = values[j] - X.centre[j]
+            row[X.n_features] = -X.centre[X.n_features]
+        clear(tile[m:])
+        return
+    for j in range(X.n_features):
+        values = X.data[j * X.stride + lo :]
+        line = tile[j]
+        centre = X.centre[j]
+        for t in range(m):
+            line[t] = values[t] - centre
+        clear(line[m:])
+    for t in range(tile.shape[1]):
+        tile[X.n_features, t] = -X.centre[X.n_features] if t < m else 0
 
 
 def float32_margins(X: InFloat32, lo: int, m: int, tile: np.ndarray, coef: np.ndarray, z: np.ndarray) -> None:

@@ -11,9 +11,8 @@ from fastlogreg.kernels.arguments import Dense, Sparse, Storage
 from fastlogreg.kernels.jit import inlined
 from fastlogreg.kernels.launch import block_range, parallel
 from fastlogreg.kernels.numba_internals import trailing_zeros
-from fastlogreg.kernels.passes import clear
 from fastlogreg.kernels.selection import MASK_BITS, quasi_random
-from fastlogreg.kernels.simd import combine, copy_row, number_at, prefetch
+from fastlogreg.kernels.simd import clear, combine, copy_row, number_at, prefetch
 from fastlogreg.kernels.table_tiles import add_table_products
 from fastlogreg.kernels.tiles import by_storage, value_at
 

@@ -5,7 +5,7 @@ import numpy as np
 import fastlogreg.kernels.link as link
 from fastlogreg.kernels.arguments import SPARE_ROWS, Storage, Targets
 from fastlogreg.kernels.launch import block_range, parallel
-from fastlogreg.kernels.passes import clear
+from fastlogreg.kernels.simd import clear
 from fastlogreg.kernels.tiles import add_margins, add_sums, load_tile
 
 
@@ -26,12 +26,11 @@ def evaluate_several(
     """Write model k's gradient to `gradients[block]`, and its loss and total curvature to `totals[block, k]`.
 
     Row k of `coefs` is for the target numbered `models[k]`.
-    Each row's entry of `min_curvatures` is lowered to the smallest curvature that any model gives the row.
+    Unless `min_curvatures` is empty, it is lowered to the smallest curvature that any model gives each row.
     """
     tile = tiles[block]
     spare, z = work[block, :SPARE_ROWS], work[block, SPARE_ROWS:]
-    # The binary loss also keeps its tails in this row, but reads each one before it writes the curvature.
-    curvature = spare[:1]
+    curvature = spare[1:2]  # which the binary loss does not use
     sums = totals[block]
     start, stop = block_range(block, n_blocks, X.n_rows)
     clear(gradients[block])
@@ -50,6 +49,7 @@ def evaluate_several(
             total = 0.0
             for t in range(m):
                 total += curvature[0, t]
+            for t in range(min(m, len(tile_min))):
                 tile_min[t] = tile_min[t] if tile_min[t] < curvature[0, t] else curvature[0, t]
             sums[k, 0] += loss
             sums[k, 1] += total

@@ -8,16 +8,9 @@ import numpy as np
 
 import fastlogreg.kernels.link as link
 from fastlogreg.kernels.arguments import LARGEST_ROW_NORM, SPARE_ROWS, Storage, Target
-from fastlogreg.kernels.jit import inlined
 from fastlogreg.kernels.launch import block_range, parallel
+from fastlogreg.kernels.simd import clear
 from fastlogreg.kernels.tiles import add_margins, add_sums, load_tile, scan_tile
-
-
-@inlined
-def clear(array: np.ndarray) -> None:
-    flat = array.flat
-    for index in range(array.size):
-        flat[index] = 0
 
 
 @parallel

@@ -13,6 +13,7 @@ from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic
 
+from fastlogreg.kernels.jit import inlined
 from fastlogreg.kernels.numba_internals import cgutils
 
 CPU_FEATURES = numba.config.CPU_FEATURES
@@ -151,9 +152,6 @@ class Emitter:
         return self.builder.sub(count, rest), rest
 
     def store(self, vector: Any, address: Address) -> None:
-        """Store a vector of float64, rounded if the address is of float32."""
-        if isinstance(address.element, ir.FloatType):
-            vector = self.builder.fptrunc(vector, ir.VectorType(address.element, LANES))
         self.builder.store(vector, address.pointer, align=1)
 
     def add_to(self, address: Address, vector: Any) -> None:
@@ -312,8 +310,8 @@ def copy_row(
 ) -> Any:
     """Set `out[row] = (source[start : start + count] - centre) * scale`, reading zeros after `count`.
 
-    The whole vector in which `count` falls is written. `out` may be float32. `source` has any real dtype,
-    and is prefetched `ahead` entries in advance.
+    The whole vector in which `count` falls is written. `source` has any real dtype, and is prefetched
+    `ahead` entries in advance.
     """
     dtype = dtype_of(source)
 
@@ -375,3 +373,10 @@ def prefetch(typing: Any, array: Any, index: Any) -> Any:
         e.prefetch(e.at(*e.args).pointer)
 
     return types.void(array, types.int64), generate
+
+
+@inlined
+def clear(array: np.ndarray) -> None:
+    flat = array.flat
+    for index in range(array.size):
+        flat[index] = 0

@@ -23,8 +23,7 @@ from fastlogreg.kernels.arguments import (
 )
 from fastlogreg.kernels.jit import inlined
 from fastlogreg.kernels.launch import parallel
-from fastlogreg.kernels.passes import clear
-from fastlogreg.kernels.simd import LANES, combine, dots, number_at
+from fastlogreg.kernels.simd import LANES, clear, combine, dots, number_at
 
 # Under L1 or bounds, a step is found by this many sweeps of coordinate descent.
 SWEEPS = 40

@@ -27,7 +27,7 @@ from fastlogreg.kernels.arguments import (
     Storage,
     Tabular,
 )
-from fastlogreg.kernels.float32_tiles import float32_margins, float32_sums
+from fastlogreg.kernels.float32_tiles import float32_margins, float32_sums, load_float32
 from fastlogreg.kernels.in_columns import margins_in_columns, sums_in_columns
 from fastlogreg.kernels.in_rows import STREAMS, row_dots, row_sums
 from fastlogreg.kernels.jit import INLINED, inlined
@@ -93,7 +93,7 @@ def next_tile(X: Dense, lo: int, tile: np.ndarray, third: int, entries_per_step:
 
 
 def load_dense(X: Dense, lo: int, m: int, tile: np.ndarray) -> None:
-    """Copy the tile to scratch space in X's own order, centred, with zeros from row `m` on."""
+    """Copy the tile to float64 scratch space in X's own order, centred, with zeros from row `m` on."""
     if X.by_row:
         for t in range(m):
             ahead = (len(tile) - t) * X.stride + t * X.stride // 3
@@ -271,7 +271,7 @@ def scan_sparse(
             square_bounds[0, j] = max(square_bounds[0, j], square)
 
 
-load_tile = by_storage(load_dense, load_nothing, load_nothing, load_nothing, load_table, load_dense)
+load_tile = by_storage(load_dense, load_nothing, load_nothing, load_nothing, load_table, load_float32)
 add_margins = by_storage(
     dense_margins, sparse_margins, margins_in_rows, margins_in_columns, table_margins, float32_margins
 )

@@ -18,7 +18,7 @@ from fastlogreg.inference.information import information
 from fastlogreg.inference.terms import Terms
 from fastlogreg.inputs.classes import check_class_totals
 from fastlogreg.inputs.many_outcomes import ManyOutcomes
-from fastlogreg.kernels.arguments import Target, Targets
+from fastlogreg.kernels.arguments import Target
 from fastlogreg.objective.interface import Meter
 from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.objective.penalised_loss import Objective
@@ -126,12 +126,6 @@ class Family:
         return Fit(
             shifted(result.coef, -loss.centre)[0], status, history.n_iterations, std_err, result.method
         )
-
-
-def target_of(targets: Targets, k: int) -> Target:
-    return Target(
-        targets.labels[k % len(targets.labels)], targets.weights[k % len(targets.weights)], targets.offsets
-    )
 
 
 def standard_errors(loss: MemoryLoss, coef: np.ndarray) -> np.ndarray | None:

@@ -12,28 +12,28 @@ from fastlogreg.design.centring import shifted
 from fastlogreg.kernels.blas import serial_blas
 from fastlogreg.kernels.tasks import map_on_new_threads
 from fastlogreg.kernels.threads import thread_count
-from fastlogreg.many.family import Family, Fit, target_of
+from fastlogreg.many.family import Family, Fit
 from fastlogreg.many.findings import Findings
 from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.objective.penalised_loss import LEAST_PRIOR, Objective
-from fastlogreg.objective.several_models import SeveralModels
-from fastlogreg.paths.lockstep import Lockstep
+from fastlogreg.objective.target import target_of
+from fastlogreg.paths.shared_basis import SharedBasis
 from fastlogreg.paths.side_by_side import most_threads
 from fastlogreg.paths.small_fits import ModelRows, fit_small
-from fastlogreg.solvers.certificates.bound import Certificate
-from fastlogreg.solvers.driver import certified_result, solve
+from fastlogreg.paths.span_coordinates import SpanCoordinates
+from fastlogreg.solvers.certificates.precision import is_representable
+from fastlogreg.solvers.driver import solve
 from fastlogreg.solvers.parallel_plan import (
     most_small_rows,
     suits_batching,
-    suits_lockstep,
+    suits_row_span,
+    suits_shared_basis,
     suits_side_by_side,
 )
 from fastlogreg.solvers.plan import Request
 
 # A batch of models may take this many labels, or as many as X has entries, and as many weights.
 BATCH_LABELS = 2**22
-# More models than this gain little more from sharing a pass.
-SHARING_MODELS = 64
 
 
 def fit_all(family: Family, count: Callable[[int], Any]) -> Findings:
@@ -43,7 +43,9 @@ def fit_all(family: Family, count: Callable[[int], Any]) -> Findings:
     n_batches = 1
     if not family.outcomes.groups:  # groups share one label and one weight for each row
         n_rows = family.X.shape[0]
-        wanted = max(SHARING_MODELS, 4 * thread_count(family.loss.n_jobs))
+        wanted = max(
+            SharedBasis.models_per_pass, SpanCoordinates.models_per_pass * thread_count(family.loss.n_jobs)
+        )
         largest = max(BATCH_LABELS // n_rows, min(wanted, family.loss.n_entries // n_rows // 2), 1)
         n_batches = math.ceil(n_models / largest)
     for keys in np.array_split(np.arange(n_models), n_batches):
@@ -63,9 +65,12 @@ class Routes:
         has_own_penalty = settings.standardize and (
             outcomes.has_own_weights or outcomes.class_weight is not None
         )
-        self.shares_passes = may_batch and not (outcomes.groups or has_own_penalty)
-        self.shares_passes &= suits_lockstep(loss, family.penalty, len(outcomes.keys))
-        self.most_small_rows = most_small_rows(loss, self.shares_passes) if may_batch else 0
+        may_share = may_batch and not (outcomes.groups or has_own_penalty)
+        n_models = len(outcomes.keys)
+        self.uses_basis = may_share and suits_shared_basis(loss, family.penalty, n_models)
+        self.most_small_rows = most_small_rows(loss, self.uses_basis) if may_batch else 0
+        self.uses_basis &= loss.design.n_rows > self.most_small_rows
+        self.uses_span = may_share and suits_row_span(loss, family.penalty, n_models)
 
     @cached_property
     def pooled_fit(self) -> np.ndarray | None:
@@ -76,13 +81,21 @@ class Routes:
             return None
         # Without a finite optimum, it would lie far out.
         stop = replace(family.settings.stop, certified=False)
-        coef = solve(family.objective(family.loss), None, stop, Request()).coef
+        coef = solve(self.objective, None, stop, Request()).coef
         return None if family.loss.evaluate(coef).saturated else coef
 
     @cached_property
-    def lockstep(self) -> Lockstep:
-        objective = self.family.objective(self.family.loss)
-        return Lockstep(objective, objective.null_model() if self.pooled_fit is None else self.pooled_fit)
+    def objective(self) -> Objective:
+        return self.family.objective(self.family.loss)
+
+    @cached_property
+    def basis(self) -> SharedBasis:
+        objective = self.objective
+        return SharedBasis(objective, objective.null_model() if self.pooled_fit is None else self.pooled_fit)
+
+    @cached_property
+    def span(self) -> SpanCoordinates:
+        return SpanCoordinates(self.objective)
 
 
 class Batch:
@@ -109,7 +122,8 @@ class Batch:
         self.routes.found.total_weight[self.keys] = self.totals.sum(axis=1)
         self.settle_without_two_classes()
         self.fit_within_kernel()
-        self.fit_in_lockstep()
+        self.fit_in_shared_basis()
+        self.fit_in_row_span()
         self.fit_by_driver()
 
     def null_models(self, models: np.ndarray) -> np.ndarray:
@@ -169,33 +183,43 @@ class Batch:
         ):
             self.record(done.models, Fit(done.coef, "converged", done.n_iterations, done.std_err))
 
-    def fit_in_lockstep(self) -> None:
-        family, loss = self.family, self.family.loss
-        if (
-            not self.routes.shares_passes
-            or loss.design.n_rows <= self.routes.most_small_rows
-            or not self.is_pending.any()
-        ):
+    def fit_in_shared_basis(self) -> None:
+        if not (self.routes.uses_basis and self.is_pending.any()):
             return
-        lockstep = self.routes.lockstep
-        several = SeveralModels(loss, self.targets)
-        objective = Objective(loss, lockstep.penalty)
-        for models in np.array_split(self.pending, math.ceil(len(self.pending) / SHARING_MODELS)):
-            mean_weights = self.totals[models].sum(axis=1) / loss.design.n_rows
-            stops = list(map(family.settings.stop.within_standard_errors, mean_weights.tolist()))
-            descents = lockstep.fit(several, models, shifted(self.first_guesses(models), loss.centre), stops)
-            for descent, coef in zip(descents, lockstep.coefs(descents), strict=True):
-                uncentred = shifted(coef[None], -loss.centre)[0]
-                result = None
-                if descent.gap <= descent.stop.target_gap(descent.value) < np.inf:
-                    certificate = Certificate(descent.gap, None, None)
-                    result = certified_result(
-                        objective, descent.stop, coef[None], descent.value, certificate, "newton"
-                    )
-                if result and not result.has_failed:
-                    self.record(np.array([descent.number]), Fit(uncentred, "converged", descent.n_steps))
-                elif np.isfinite(uncentred).all():
-                    self.starts[descent.number] = uncentred
+        basis = self.routes.basis
+        for models in np.array_split(self.pending, math.ceil(len(self.pending) / basis.models_per_pass)):
+            self.fit_in_lockstep(basis, models, shifted(self.first_guesses(models), self.family.loss.centre))
+
+    def fit_in_row_span(self) -> None:
+        if not self.routes.uses_span:
+            return
+        span = self.routes.span
+        models = np.flatnonzero(self.is_pending & (self.totals.sum(axis=1) <= span.largest_weight))
+        if not len(models):
+            return
+
+        def fit_some(some: np.ndarray) -> None:
+            with serial_blas():  # some libraries have a limit for each thread
+                self.fit_in_lockstep(span, some, self.null_models(some))
+
+        n_threads = min(len(models), thread_count(self.family.loss.n_jobs))
+        n_parts = n_threads * math.ceil(len(models) / (n_threads * span.models_per_pass))
+        map_on_new_threads(fit_some, np.array_split(models, n_parts), n_threads)
+
+    def fit_in_lockstep(
+        self, coordinates: SharedBasis | SpanCoordinates, models: np.ndarray, starts: np.ndarray
+    ) -> None:
+        """Record the models that get a certificate, and keep a start for each of the others."""
+        loss = self.family.loss
+        mean_weights = self.totals[models].sum(axis=1) / loss.design.n_rows
+        stops = list(map(self.family.settings.stop.within_standard_errors, mean_weights.tolist()))
+        descents, coefs = coordinates.fit(self.targets, models.tolist(), starts, stops)
+        is_done = np.array([descent.is_within_tolerance for descent in descents])
+        is_done &= is_representable(coefs[:, :-1], loss.centre)
+        coefs[:, -1] -= coefs[:, :-1] @ loss.centre
+        n_steps = np.array([descent.n_steps for descent in descents])
+        self.record(models[is_done], Fit(coefs[is_done], "converged", n_steps[is_done]))
+        self.starts.update(zip(models[~is_done].tolist(), coefs[~is_done], strict=True))
 
     def fit_by_driver(self) -> None:
         """Fit the others, on a thread each if that is quicker than sharing threads within each fit."""

@@ -27,7 +27,8 @@ class SeveralModels:
         labels, weights, offsets = loss.target
         self.targets = targets or Targets(labels[None], weights[None], offsets)
         # Each row keeps the smallest curvature that any model has given it, so this bounds their Hessians.
-        self.least = MemoryHessian(loss, np.full((1, loss.design.n_rows), np.inf))
+        # That is of use only if they share one target.
+        self.least = MemoryHessian(loss, np.full((1, 0 if targets else loss.design.n_rows), np.inf))
 
     @cached_property
     def rough_design(self) -> CompiledMatrix:

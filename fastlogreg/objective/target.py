@@ -6,7 +6,7 @@ import numpy as np
 
 from fastlogreg import kernels
 from fastlogreg.design.matrix import NO_OFFSETS, NO_WEIGHTS, read_only, spread_rows
-from fastlogreg.kernels.arguments import Target
+from fastlogreg.kernels.arguments import Target, Targets
 from fastlogreg.kernels.tasks import OPERATION, by_columns, converted, map_slices
 from fastlogreg.kernels.threads import block_count
 
@@ -73,3 +73,10 @@ def systematic_sample(scores: np.ndarray, count: float) -> tuple[np.ndarray, np.
     ends = np.cumsum(scores * (count / max(scores.sum(), np.finfo(float).tiny * count)))
     rows = np.flatnonzero(np.diff(np.floor(ends), prepend=0))
     return rows, np.maximum(1, scores.sum() / count / scores[rows])
+
+
+def target_of(targets: Targets, k: int) -> Target:
+    """Return that of model k."""
+    return Target(
+        targets.labels[k % len(targets.labels)], targets.weights[k % len(targets.weights)], targets.offsets
+    )

@@ -22,7 +22,7 @@ from fastlogreg.objective.interface import RELATIVE_BLUR
 from fastlogreg.objective.memory_loss import BOUND_SLACK
 from fastlogreg.objective.penalised_loss import Objective
 from fastlogreg.solvers.certificates.bound import SELF_CONCORDANCE_RADIUS
-from fastlogreg.solvers.certificates.precision import PROMISED_GAP, rounding_cost
+from fastlogreg.solvers.certificates.precision import is_representable
 from fastlogreg.solvers.methods.plain_newton import FINAL_SIZE
 from fastlogreg.solvers.subproblem.cholesky import RELIABLE_EIGENVALUE
 from fastlogreg.solvers.tolerance import Stop
@@ -105,9 +105,7 @@ def is_certified(objective: Objective, stop: Stop, found: SmallFits) -> np.ndarr
     bounds = found.column_bounds[:, :-1]
     round_off = BOUND_SLACK * max(loss.resolution, RELATIVE_BLUR) * np.abs(found.centre)
     is_good &= ~((bounds > 0) & (bounds < round_off)).any(axis=1)  # such a column may count as constant
-    with np.errstate(all="ignore"):
-        sizes = found.coef[:, :-1] * found.centre
-        return is_good & (rounding_cost(np.einsum("kj,kj->k", sizes, sizes)) <= PROMISED_GAP)
+    return is_good & is_representable(found.coef[:, :-1], found.centre)
 
 
 def standard_errors(found: SmallFits) -> np.ndarray:

@@ -33,6 +33,9 @@ LOCKSTEP_MODELS = 4
 LOCKSTEP_SET_UP_PASSES = 10
 # The cost of that basis, over the cube of the number of coefficients.
 BASIS_COST = 10
+# Vectors in the span of sparse rows must be no longer than those of features, and cheap beside a pass.
+SPAN_FEATURES_PER_ROW = 1
+SPAN_ENTRIES_PER_ROW = 30
 
 
 def suits_batching(request: Request, max_iter: int) -> bool:
@@ -46,12 +49,26 @@ def most_small_rows(shape: Shape, can_share_passes: bool) -> int:
     return SMALL_ENTRIES // shape.n_coefficients if shape.n_coefficients <= limit else 0
 
 
-def suits_lockstep(shape: Shape, penalty: Penalty, n_models: int) -> bool:
-    """Return whether models with the same rows and penalty should share passes. Sparse ones gain little."""
+def suits_shared_basis(shape: Shape, penalty: Penalty, n_models: int) -> bool:
+    """Return whether models with the same rows and penalty should share passes and a preconditioner."""
     if shape.is_sparse or not (shape.is_tall and penalty.is_smooth) or shape.n_coefficients > HESSIAN_LIMIT:
         return False
     set_up_passes = BASIS_COST * shape.n_coefficients**3 / (shape.pass_cost + PASS_OVERHEAD)
     return n_models >= max(LOCKSTEP_MODELS, set_up_passes / LOCKSTEP_SET_UP_PASSES)
+
+
+def suits_row_span(shape: Shape, penalty: Penalty, n_models: int) -> bool:
+    """Return whether such models should share passes in the span of their rows, some on each thread."""
+    is_wide = SPAN_FEATURES_PER_ROW * shape.n_rows <= shape.n_features
+    has_ridge = penalty.is_smooth and bool(penalty.l2[:-1].all())
+    has_long_rows = shape.n_entries >= SPAN_ENTRIES_PER_ROW * shape.n_rows
+    return (
+        shape.is_sparse
+        and is_wide
+        and has_long_rows
+        and has_ridge
+        and n_models >= LOCKSTEP_MODELS * shape.n_threads
+    )
 
 
 def speed_up(shape: Shape, kernel_speed_up: float) -> float:

@@ -17,16 +17,14 @@ from fastlogreg.solvers.certificates.bound import SELF_CONCORDANCE_RADIUS
 
 class GradientBound:
     def __init__(self, loss: MemoryLoss, penalty: Penalty) -> None:
-        self.inverse_l2 = penalty.inverse_l2
         self.applies = penalty.is_smooth and bool(penalty.l2[:-1].all())
         self.longest_row = (
-            float(np.sqrt(loss.row_norms(self.inverse_l2[:-1]).max())) if self.applies else np.inf
+            float(np.sqrt(loss.row_norms(penalty.inverse_l2[:-1]).max())) if self.applies else np.inf
         )
 
-    def gap(self, gradient: np.ndarray, total_curvature: float) -> float:
-        """Return the bound, given the objective's gradient as a vector."""
-        of_intercept = abs(float(gradient[-1]))
-        if not (self.applies and of_intercept < SELF_CONCORDANCE_RADIUS * total_curvature):
+    def gap(self, squared_norm: float, of_intercept: float, total_curvature: float) -> float:
+        """Return the bound, given |s|², g₀ and Σᵢ Dᵢ."""
+        if not (self.applies and abs(of_intercept) < SELF_CONCORDANCE_RADIUS * total_curvature):
             return np.inf
-        norm = float(np.sqrt(gradient**2 @ self.inverse_l2)) + of_intercept * self.longest_row
+        norm = float(np.sqrt(squared_norm)) + abs(of_intercept) * self.longest_row
         return of_intercept**2 / total_curvature + norm * norm / 2

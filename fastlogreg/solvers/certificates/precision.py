@@ -24,6 +24,12 @@ def rounding_cost(sum_of_squares: Any) -> Any:
     return sum_of_squares * EPSILON**2 / 48
 
 
+def is_representable(coefs: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """Mark the rows of `coefs`, without intercepts, that float64 can hold for columns with these centres."""
+    with np.errstate(all="ignore"):
+        return rounding_cost(np.einsum("...j,...j,...j->...", coefs, coefs, centres**2)) <= PROMISED_GAP
+
+
 def cancelling_coefficients(objective: Objective, coef: np.ndarray, relative_gap: float) -> np.ndarray | None:
     """Return the coefficients whose products with uncentred columns round too coarsely, if there are any."""
     sizes = coef[:, :-1] * objective.loss.centre

@@ -14,24 +14,31 @@ MOST_PAIRS = 16
 
 
 class LbfgsMemory:
-    def __init__(self) -> None:
-        self.pairs: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=MOST_PAIRS)
+    def __init__(
+        self, inner: Callable[[np.ndarray, np.ndarray], float] = inner, most_pairs: int = MOST_PAIRS
+    ) -> None:
+        self.inner = inner
+        self.pairs: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=most_pairs)
+        self.curvatures: deque[float] = deque(maxlen=most_pairs)  # the inner product of each pair
 
     def add(self, move: np.ndarray, gradient_change: np.ndarray) -> bool:
         """Remember a move and its change of gradient, and return True, if it shows positive curvature."""
-        if not inner(move, gradient_change) > 0:
+        curvature = self.inner(move, gradient_change)
+        if not curvature > 0:
             return False
         self.pairs.append((move, gradient_change))
+        self.curvatures.append(curvature)
         return True
 
     def step(self, gradient: np.ndarray, solve: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Return the quasi-Newton step by the two-loop recursion. `solve` applies the initial inverse."""
         step = -gradient
         lengths = []
-        for move, change in reversed(self.pairs):
-            lengths.append(inner(move, step) / inner(move, change))
-            step = step - lengths[-1] * change
+        history = list(zip(self.pairs, self.curvatures, strict=True))
+        for (move, change), curvature in reversed(history):
+            lengths.append(self.inner(move, step) / curvature)
+            step -= lengths[-1] * change
         step = solve(step)
-        for move, change in self.pairs:
-            step += (lengths.pop() - inner(change, step) / inner(move, change)) * move
+        for (move, change), curvature in history:
+            step += (lengths.pop() - self.inner(change, step) / curvature) * move
         return step
