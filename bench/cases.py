@@ -13,7 +13,7 @@ import scipy.sparse as sp
 import scipy.special
 
 import fastlogreg
-from bench import frames, jobs, reference
+from bench import frames, jobs, many, reference
 from bench.contest import Contest
 from bench.measure import Call
 from bench.workloads import WORKLOADS, Workload, scaled
@@ -133,5 +133,6 @@ CASES: dict[str, Callable[[float], Case]] = {
         f"job-{name}": partial(our_side, frames.LARGE_RACES[name])
         for name in ("large_frame_l1", "large_frame_polars_text", "levels_100000")
     },
+    **{f"job-{name}": partial(our_side, make) for name, make in many.RACES.items() if "memory" not in name},
     "job-partial_fit-csr": sparse_stream,
 }

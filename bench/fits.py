@@ -198,7 +198,7 @@ def shortlist(w: Workload) -> list[str]:
     elif n * p < SMALL_CELLS:
         names = ["liblinear", "lbfgs"] + ["newton-cholesky"] * hessian
     else:
-        names = ["newton-cholesky", "intelex", "glum"] if hessian else ["intelex", "newton-cg"]
+        names = ["newton-cholesky", "intelex", "glum"] if hessian else ["intelex", "newton-cg", "lbfgs"]
     return [name for name in names if name in able(w)]
 
 

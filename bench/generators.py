@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
+from scipy.signal import lfilter
 from scipy.special import expit
 
 Data = tuple[Any, np.ndarray]
@@ -154,3 +155,20 @@ def embeddings(n: int, p: int, seed: int, classes: int) -> Data:
     X = latent @ (spectrum[:, None] * rotation).astype(np.float32)
     X += 0.5 * rng.standard_normal(p, dtype=np.float32)
     return X, y
+
+
+def many_classes(n: int, p: int, seed: int, classes: int) -> Data:
+    """float32 rows of unit length around a centre for each class. With few rows there are fewer classes."""
+    rng = np.random.default_rng(seed)
+    y = rng.permutation(n) % min(classes, n // 20)
+    X = (rng.standard_normal((classes, p))[y] + rng.standard_normal((n, p))).astype(np.float32)
+    return X / np.linalg.norm(X, axis=1, keepdims=True), y
+
+
+def autoregressive(n: int, p: int, seed: int, correlation: float = 0.9) -> Data:
+    """Standard normal columns, each correlated with the one before, as in spectra and time series."""
+    rng = np.random.default_rng(seed)
+    X = np.ascontiguousarray(
+        lfilter([np.sqrt(1 - correlation**2)], [1, -correlation], rng.standard_normal((n, p)))
+    )
+    return X, draw_labels(rng, X @ rng.standard_normal(p))

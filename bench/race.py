@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from bench import fits, frames, measure, report
+from bench import fits, frames, many, measure, report
 from bench.arguments import matching, positive
 from bench.contest import Contest, Referee
 from bench.jobs import JOBS
@@ -53,7 +53,7 @@ def select(options: argparse.Namespace) -> dict[str, Callable[[float, int], Cont
     if options.data is None:
         workloads, others = (
             WORKLOADS,
-            frames.frame_races("frame", frames.generated) | frames.LARGE_RACES | JOBS,
+            frames.frame_races("frame", frames.generated) | frames.LARGE_RACES | JOBS | many.RACES,
         )
         others["dict_row"] = partial(frames.dict_row, frames.generated)
     elif options.data.suffix == ".parquet":
@@ -64,6 +64,8 @@ def select(options: argparse.Namespace) -> dict[str, Callable[[float, int], Cont
         others[f"{options.data.stem}_frame_summary"] = partial(frames.wide_summary, read)
     else:
         workloads, others = file_workloads(options.data), {}
+        for name in [name.removesuffix("_halves_l2") for name in workloads if name.endswith("_halves_l2")]:
+            others |= many.text_races(name, partial(many.tags_of, workloads[f"{name}_l2"]))
     races = {name: partial(fit_contest, make, options) for name, make in workloads.items()} | others
     # Variants get names of their own, so that they do not replace the standard results.
     variant = f" scale={options.scale:g}" * (options.scale != 1)

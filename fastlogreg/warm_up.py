@@ -17,13 +17,15 @@ from fastlogreg.estimators.cross_validation import LogisticRegressionCV
 from fastlogreg.estimators.logistic import LogisticRegression
 from fastlogreg.frames.encoder import Encoder
 from fastlogreg.functions import sigmoid
+from fastlogreg.many.entry import fit_many
 from fastlogreg.online.stream_batch import MIN_UPDATE_ROWS
 
 # Rows, columns and share of non-zeros, for each kind of fit: a tall one, which starts from a sample and
 # whose path shares its passes, and a wide one. None is small enough to do without kernels.
 DENSE_SHAPES = ((30_000, 10, 1.0), (100, 1400, 1.0))
-SPARSE_SHAPES = ((50_000, 10, 0.5), (3000, 3000, 0.003))
+SPARSE_SHAPES = ((50_000, 10, 0.5), (3000, 3000, 0.011))
 TABLE_LEVELS = 10
+N_TARGETS = 6
 # These jobs need only reach their kernels, not the optimum.
 MOST_ITERATIONS, MOST_EPOCHS = 20, 2
 NEIGHBOURING_CS = (1.0, 1.1, 1.2, 1.3)
@@ -37,8 +39,8 @@ def precompile(
 ) -> None:
     """Compile kernels into the disk cache, as when building an image.
 
-    It covers predictions, `fit` with every solver, `partial_fit`, `fit_batches`, paths and cross-validation,
-    and shows a progress bar for the minute or two that it takes.
+    It covers predictions, `fit` with every solver, `partial_fit`, `fit_batches`, `fit_many`, paths and
+    cross-validation, and shows a progress bar for the few minutes that it takes.
 
     Kernels are specific to the CPU model and to the versions of Python, Numba and fastlogreg. Whatever is
     missing from the cache is compiled at its first use.
@@ -95,11 +97,22 @@ def exercise(X: Any, n_classes: int, rng: np.random.Generator) -> None:
     few = slice(MIN_UPDATE_ROWS)  # of wide sparse rows, these use only some of the columns
     LogisticRegression(learning_rate=0.1).partial_fit(X[few], y[few], range(n_classes))
     LogisticRegression(solver="cd", max_iter=MOST_EPOCHS).fit(X, y)
+    if n_classes == 2:
+        exercise_many(X, y, rng)
     if X.shape[0] > X.shape[1]:
         LogisticRegression(solver="sgd", batch_size=len(y), max_iter=MOST_EPOCHS).fit(X, y)
         by_column = X if is_sparse_matrix(X) else np.asfortranarray(X)  # as data frames are
         LogisticRegression(max_iter=MOST_ITERATIONS).fit_batches(lambda: [(X, y), (by_column, y)])
         LogisticRegressionCV(Cs=NEIGHBOURING_CS, cv=2, max_iter=MOST_ITERATIONS).fit(X, y)
+
+
+def exercise_many(X: Any, y: np.ndarray, rng: np.random.Generator) -> None:
+    """Fit groups within one kernel, and targets that share their passes."""
+    model = LogisticRegression(n_jobs=1)
+    fit_many(model, X, y, by=np.arange(len(y)) % 2)
+    if X.shape[0] > X.shape[1] and not is_sparse_matrix(X):
+        X = np.tile(X, (2, 1)).copy("F" if X.flags.f_contiguous else "C")  # too many rows for that kernel
+    fit_many(model, X, rng.integers(0, 2, (X.shape[0], N_TARGETS)))
 
 
 def exercise_table(n_classes: int, rng: np.random.Generator) -> None:

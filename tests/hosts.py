@@ -73,7 +73,7 @@ def kernels_in_memory():
 
 
 def precompiled():
-    from fastlogreg import LogisticRegression, LogisticRegressionCV, precompile
+    from fastlogreg import LogisticRegression, LogisticRegressionCV, fit_many, precompile
 
     precompile(dtypes=["float64"], sparse=False, multinomial=False)
     before = sum(kernels_in_memory())
@@ -86,6 +86,8 @@ def precompiled():
         LogisticRegression(solver="sgd", batch_size=len(y)).fit(X, y)
         LogisticRegression().fit_batches(lambda X=X, y=y: [(X, y), (np.asfortranarray(X), y)])
         LogisticRegressionCV(cv=2).fit(X, y)
+        fit_many(LogisticRegression(), X, y, by=np.arange(len(y)) % 5)
+        fit_many(LogisticRegression(), X, np.tile(y[:, None], 8))
         LogisticRegression(penalty=None).fit(X, y).summary(X, y)
     assert sum(kernels_in_memory()) == before
 

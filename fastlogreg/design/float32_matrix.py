@@ -83,7 +83,7 @@ def float32_gram(
         by_rows(
             scale, part[:, :-1], design.take(rows[start : start + step], None).array, own_roots, operations=3
         )
-        part[:, -1:] = own_roots * design.has_intercept
+        part[:, -1:] = own_roots * (design.has_intercept / units[-1])
         by_rows(np.add, gram, gram, gram_of(part))
     units = units * np.sqrt(largest_weight)
     return by_rows(

@@ -16,6 +16,8 @@ from fastlogreg.kernels.tasks import by_rows, using_threads
 
 # Up to this many outputs, SciPy's product with CSC or COO is quicker than sorting the entries into rows.
 FEW_OUTPUTS = 10
+# Up to this many, one row is quickest in Python's own floats.
+ONE_ROW_OUTPUTS = 50
 
 
 def predict_rows(
@@ -35,7 +37,8 @@ def predict_rows(
             X[:], intercept, NO_OFFSETS if offsets is None else offsets, kind, n_jobs
         )
     n_rows = X.shape[0]
-    if n_rows == 1 and offsets is None and (out := predict_one_row(X, coef, intercept, kind)) is not None:
+    is_one_row = n_rows == 1 and offsets is None and len(coef) <= ONE_ROW_OUTPUTS
+    if is_one_row and (out := predict_one_row(X, coef, intercept, kind)) is not None:
         return out
     offsets = NO_OFFSETS if offsets is None else read_only(offsets)
     if is_small(max(X.size, n_rows), len(coef)):  # a sparse matrix's size is its number of entries
@@ -49,7 +52,7 @@ def predict_from_products(
     products: np.ndarray, intercept: np.ndarray, offsets: np.ndarray, kind: int, n_jobs: int | None
 ) -> np.ndarray:
     """Add the intercept and offsets to X·coefᵀ, which is rows × outputs, and apply the link."""
-    is_one_row = len(products) == 1 and not offsets.size
+    is_one_row = len(products) == 1 and not offsets.size and len(intercept) <= ONE_ROW_OUTPUTS
     if is_one_row and (out := one_row_predictions(products[0].tolist(), intercept, kind)) is not None:
         return out
 

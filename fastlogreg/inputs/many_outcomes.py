@@ -75,9 +75,7 @@ class ManyOutcomes:
         weights = reduce(np.multiply, parts) if parts else None
         totals = self.class_totals(labels, weights)
         if self.class_weight is not None:
-            factors = np.array(
-                [class_factors(self.class_weight, self.classes, own) if own.any() else own for own in totals]
-            )
+            factors = np.broadcast_to(class_factors(self.class_weight, self.classes, totals), totals.shape)
             by_row = factors[self.groups.codes].T[:, None] if self.groups else factors.T[..., None]
             _, labels, weights = with_class_factors(Outcomes(self.classes, labels, weights), by_row)
             totals = totals * factors

@@ -22,9 +22,13 @@ class Outcomes(NamedTuple):
 
 
 def class_factors(class_weight: Any, classes: np.ndarray, totals: np.ndarray) -> np.ndarray:
-    """Return the weight that `class_weight` gives each class, whose sample weights add up to `totals`."""
+    """Return the weight that `class_weight` gives each class, whose sample weights add up to `totals`.
+
+    `totals` may have a row for each of several models.
+    """
     if not isinstance(class_weight, Mapping):  # "balanced"
-        return totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, np.inf)
+        n_present = np.maximum(np.count_nonzero(totals, axis=-1, keepdims=True), 1)
+        return totals.sum(axis=-1, keepdims=True) / n_present / np.where(totals > 0, totals, np.inf)
     labels = classes.tolist()
     unknown = [label for label in class_weight if label not in labels]
     if unknown and any(label not in class_weight for label in labels):

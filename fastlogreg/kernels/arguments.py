@@ -10,6 +10,8 @@ SPARE_ROWS = 5
 UNDERFLOW_MARGIN = 600.0
 # A probability below this is saturated: the row has too little curvature to constrain the coefficients.
 SATURATED = 1e-8
+# A variance below this fraction of the mean square is lost in cancellation.
+CANCELLATION = 1e-12
 
 # Scaled row norms are stored as float32.
 LARGEST_ROW_NORM = float(np.finfo(np.float32).max)

@@ -16,17 +16,21 @@ from fastlogreg.kernels.tiles import value_at
 def multiply(
     columns: Sparse, scales: np.ndarray, vectors: np.ndarray, coef: np.ndarray, out: np.ndarray
 ) -> None:
-    """Compute `out = X·diag(scales)·Xᵀ·vectors`, for X in CSC form. Both arrays are rows × N_LANES.
+    """Compute `coef = diag(scales)·Xᵀ·vectors` and `out = X·coef`, for X in CSC form and N_LANES vectors.
 
-    `coef` is scratch space of 1 × N_LANES.
+    If `coef` has one row, that is only scratch space. If `out` is empty, it is not computed.
     """
     clear(out)
     for j in range(columns.n_rows):
+        line = min(j, len(coef) - 1)
         for lane in range(N_LANES):
-            coef[0, lane] = 0.0
+            coef[line, lane] = 0.0
+        scale = scales[j]
         entries = range(columns.indptr[j], columns.indptr[j + 1])
         for entry in entries:
-            add_row(coef, 0, 0, vectors, columns.indices[entry], N_LANES, value_at(columns.data, entry))
-        for entry in entries:
-            value = scales[j] * value_at(columns.data, entry)
-            add_row(out, columns.indices[entry], 0, coef, 0, N_LANES, value)
+            add_row(
+                coef, line, 0, vectors, columns.indices[entry], N_LANES, scale * value_at(columns.data, entry)
+            )
+        if len(out):
+            for entry in entries:
+                add_row(out, columns.indices[entry], 0, coef, line, N_LANES, value_at(columns.data, entry))

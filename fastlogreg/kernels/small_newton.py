@@ -11,6 +11,7 @@ import numpy as np
 import fastlogreg.kernels.link as link
 from fastlogreg.kernels.active_set import solve_without, sweep_coordinates
 from fastlogreg.kernels.arguments import (
+    CANCELLATION,
     L1,
     L2,
     LOWER,
@@ -115,6 +116,7 @@ def set_penalty(jobs: SmallJobs, space: Space, n_rows: int) -> None:
                 mean += space.weights[i] * value
                 square += space.weights[i] * value * value
             variance = square / total - (mean / total) ** 2
+            variance = variance if variance > CANCELLATION * square / total else 0.0
         scale = np.sqrt(variance) if variance > 0 else 1.0
         space.penalty[L1, j] = jobs.penalty[L1, j] * scale
         space.penalty[L2, j] = jobs.penalty[L2, j] * scale**2

@@ -28,8 +28,14 @@ class Findings:
         self.total_weight = np.zeros(n_models)
 
     def record(self, models: np.ndarray, fit: Fit) -> None:
-        """Keep a fit whose arrays have a row for each of the `models`, or one for them all."""
-        cells = models if isinstance(self.columns, slice) else np.ix_(models, self.columns)
+        """Keep a fit whose arrays have a row for each of the rising `models`, or one for them all."""
+        is_run = len(models) and models[-1] - models[0] + 1 == len(models)  # a slice is quicker to write to
+        rows = slice(models[0], models[-1] + 1) if is_run else models
+        cells = (
+            (rows, self.columns)
+            if is_run or isinstance(self.columns, slice)
+            else np.ix_(models, self.columns)
+        )
         self.coef[cells] = fit.coef[..., :-1]
         self.intercept[models] = fit.coef[..., -1]
         if self.std_err is not None and fit.std_err is not None:

@@ -215,11 +215,13 @@ class Batch:
         stops = list(map(self.family.settings.stop.within_standard_errors, mean_weights.tolist()))
         descents, coefs = coordinates.fit(self.targets, models.tolist(), starts, stops)
         is_done = np.array([descent.is_within_tolerance for descent in descents])
-        is_done &= is_representable(coefs[:, :-1], loss.centre)
-        coefs[:, -1] -= coefs[:, :-1] @ loss.centre
-        n_steps = np.array([descent.n_steps for descent in descents])
-        self.record(models[is_done], Fit(coefs[is_done], "converged", n_steps[is_done]))
+        if loss.centre.any():
+            is_done &= is_representable(coefs[:, :-1], loss.centre)
+            coefs[:, -1] -= coefs[:, :-1] @ loss.centre
         self.starts.update(zip(models[~is_done].tolist(), coefs[~is_done], strict=True))
+        done = slice(None) if is_done.all() else is_done  # which spares a copy
+        n_steps = np.array([descent.n_steps for descent in descents])
+        self.record(models[done], Fit(coefs[done], "converged", n_steps[done]))
 
     def fit_by_driver(self) -> None:
         """Fit the others, on a thread each if that is quicker than sharing threads within each fit."""

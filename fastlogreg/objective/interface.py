@@ -17,6 +17,7 @@ import numpy as np
 
 from fastlogreg.caching import cached_property
 from fastlogreg.design.arrowhead import Arrowhead
+from fastlogreg.kernels.arguments import CANCELLATION
 
 # The most coefficients for which a Hessian is ever formed: 200 MB of it.
 HESSIAN_LIMIT = 5000
@@ -26,8 +27,6 @@ CROSS_LIMIT = 2**27
 # absolute limit spares times and identifiers, whose small relative spread is real.
 RELATIVE_BLUR = 1e-12
 LARGEST_BLUR = 1e-11
-# A variance below this fraction of the mean square is lost in cancellation.
-CANCELLATION = 1e-12
 
 Adder = Callable[[Any, Any], Any]
 

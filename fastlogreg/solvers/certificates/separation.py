@@ -19,9 +19,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastlogreg.kernels.arguments import LEAST_CURVATURE
+from fastlogreg.kernels.arguments import CANCELLATION, LEAST_CURVATURE
 from fastlogreg.objective.contests import Contests, Counts
-from fastlogreg.objective.interface import CANCELLATION, HESSIAN_LIMIT, Evaluation, HessianOperator
+from fastlogreg.objective.interface import HESSIAN_LIMIT, Evaluation, HessianOperator
 from fastlogreg.objective.penalised_loss import Objective, Point
 from fastlogreg.objective.penalty import Penalty
 from fastlogreg.solvers.subproblem.cholesky import cholesky, is_reliable

@@ -7,11 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from fastlogreg.kernels.arguments import LEAST_CURVATURE
+from fastlogreg.kernels.arguments import CANCELLATION, LEAST_CURVATURE
 from fastlogreg.kernels.factorisation import cholesky_work
 from fastlogreg.kernels.tasks import OPERATION, by_columns, map_tasks
 from fastlogreg.objective.coordinate_state import ColumnMoments
-from fastlogreg.objective.interface import CANCELLATION, Shape
+from fastlogreg.objective.interface import Shape
 from fastlogreg.objective.penalised_loss import Objective, Point
 from fastlogreg.solvers.subproblem.cholesky import cholesky, solve_factored
 
