@@ -16,7 +16,7 @@ from tests.promise import draw_labels, optimal_fit, quiet_fit
 from tests.reference import make_data
 
 
-def clusters(n=1500, p=20, classes=40):
+def clusters(n=900, p=10, classes=5):
     rng = np.random.default_rng(0)
     y = np.arange(n) % classes
     return (0.5 * rng.standard_normal((classes, p))[y] + rng.standard_normal((n, p))) / 3 + 5, y
@@ -24,7 +24,16 @@ def clusters(n=1500, p=20, classes=40):
 
 @pytest.fixture(params=["kept", "recomputed"])
 def chunked(request, monkeypatch, compiled):
+    """Treat a few rows of a few classes as many, and as having too many coefficients for a Hessian."""
+    monkeypatch.setattr("fastlogreg.objective.chunked_loss.MANY_CLASSES", 3)
     monkeypatch.setattr("fastlogreg.objective.chunked_loss.LARGEST_TABLE", 0)
+    for limit in (
+        "FEW_COEFFICIENTS",
+        "HESSIAN_PASSES",
+        "NONSMOOTH_FEW_COEFFICIENTS",
+        "NONSMOOTH_HESSIAN_PASSES",
+    ):
+        monkeypatch.setattr(f"fastlogreg.solvers.plan.{limit}", 0)
     monkeypatch.setattr("fastlogreg.objective.chunked_loss.CHUNK_ENTRIES", 1)
     if request.param == "recomputed":
         monkeypatch.setattr("fastlogreg.objective.chunked_loss.MOST_KEPT", 0)
@@ -41,7 +50,7 @@ def peak_bytes(job):
 
 @pytest.mark.parametrize("storage", [np.ascontiguousarray, np.asfortranarray, sp.csr_array])
 def test_the_chunked_hessian_is_the_ordinary_one(storage, chunked):
-    X, y = clusters(700, 3)
+    X, y = clusters(700, 3, 40)
     rng = np.random.default_rng(1)
     weights = rng.random(700) * (np.arange(700) > 300)  # the first chunk has no weight
     target = make_target(y, weights, rng.standard_normal((40, 700)), 40)
@@ -85,14 +94,14 @@ def test_float32_steps_cost_no_accuracy_in_any_units(scale, chunked):
 
 
 def test_chunked_sparse_fits_and_cross_validation(chunked):
-    X, y = make_data(1500, 30, 35, density=0.3)
+    X, y = make_data(900, 20, 5, density=0.3)
     optimal_fit(sp.csr_array(X), y)
     model = LogisticRegressionCV(Cs=[1e-3, 1.0], cv=2).fit(X, y)
     np.testing.assert_allclose(model.coef_, quiet_fit(X, y).coef_, atol=0.02)
 
 
 def test_a_fit_keeps_one_float32_for_each_row_and_class_and_none_from_a_memory_map(tmp_path):
-    X, y = clusters(100_000, 12, 200)
+    X, y = clusters(60_000, 12, 200)
     np.save(tmp_path / "X.npy", X)
     mapped = np.load(tmp_path / "X.npy", mmap_mode="r")
     model = LogisticRegression(n_jobs=1, C=0.01).fit(X[:25_000], y[:25_000])

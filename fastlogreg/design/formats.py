@@ -11,6 +11,7 @@ from fastlogreg.design.encoded_table import EncodedTable, stacked_tables
 from fastlogreg.design.matrix import DesignMatrix
 from fastlogreg.design.numpy_matrix import NumpyMatrix, is_small
 from fastlogreg.design.sparse import SparseMatrix, checked_storage
+from fastlogreg.design.table_matrix import TableMatrix
 
 
 def small_array(X: Any, n_classes: int) -> np.ndarray | None:
@@ -31,6 +32,29 @@ def matrix_of(X: Any, n_classes: int, n_jobs: int | None, has_intercept: bool) -
     if isinstance(X, np.ndarray):
         return DenseMatrix(X, n_jobs, has_intercept)
     return SparseMatrix.from_scipy(X, n_jobs, has_intercept)
+
+
+def centred_matrix(
+    X: Any,
+    small: np.ndarray | None,
+    rows: np.ndarray,
+    centre: np.ndarray | None,
+    n_jobs: int | None,
+    has_intercept: bool,
+) -> DesignMatrix:
+    """Wrap X, or its `small_array` if that is given. Unless told the `centre`, find one from these `rows`."""
+    X = X if small is None else small
+    choose_centre = centre is None and has_intercept and len(rows)
+    if isinstance(X, np.ndarray):
+        kind = DenseMatrix if small is None else NumpyMatrix
+        return kind(X, n_jobs, has_intercept, kind.centre_of(X, rows) if choose_centre else centre)
+    if isinstance(X, EncodedTable):
+        return TableMatrix(
+            X, n_jobs, has_intercept, TableMatrix.centre_of(X, rows) if choose_centre else centre
+        )
+    design = SparseMatrix.from_scipy(X, n_jobs, has_intercept)
+    centre = design.centre_of(rows) if choose_centre else centre
+    return design if centre is None else design.centred(centre)
 
 
 def stacked(blocks: Sequence[Any]) -> Any:

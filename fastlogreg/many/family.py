@@ -103,7 +103,8 @@ class Family:
         pooled = self.loss
         if groups := self.outcomes.groups:
             rows = groups.rows_of(key_position)
-            own = make_target(*(array[..., rows] if array.size else None for array in target), 2)  # type: ignore[call-arg]
+            weights, offsets = (array[..., rows] if array.size else None for array in target[1:])
+            own = make_target(target.labels[rows], weights, offsets, 2)
             return MemoryLoss.of(self.X[rows], own, 2, pooled.has_intercept, n_jobs, by_size=True)
         if self.outcomes.has_own_weights and not is_sparse_matrix(
             self.X

@@ -12,16 +12,14 @@ from fastlogreg.design.array_matrix import ArrayMatrix
 from fastlogreg.design.arrowhead import Arrowhead
 from fastlogreg.design.compiled_matrix import CompiledMatrix
 from fastlogreg.design.dense import DenseMatrix
-from fastlogreg.design.encoded_table import EncodedTable
 from fastlogreg.design.float32_matrix import float32_gram, suits_float32_gram
-from fastlogreg.design.formats import small_array
+from fastlogreg.design.formats import centred_matrix, small_array
 from fastlogreg.design.gram_matrix import Sampling, gram_matrix
 from fastlogreg.design.matrix import PILOT_ROWS, DesignMatrix, read_only, resolution_of, spread_rows
 from fastlogreg.design.numpy_matrix import NumpyMatrix
 from fastlogreg.design.sparse import SparseMatrix
 from fastlogreg.design.table_matrix import TableMatrix
 from fastlogreg.kernels.arguments import Target
-from fastlogreg.kernels.factorisation import gram_of
 from fastlogreg.kernels.tasks import by_rows, converted, gathered
 from fastlogreg.objective.interface import (
     RELATIVE_BLUR,
@@ -32,7 +30,7 @@ from fastlogreg.objective.interface import (
     Meter,
     add_up,
 )
-from fastlogreg.objective.numpy_link import derivatives, largest_move, softmax_changes
+from fastlogreg.objective.numpy_link import derivatives, intercept_hessian, largest_move, softmax_changes
 from fastlogreg.objective.projection import projections
 from fastlogreg.objective.target import (
     class_totals_of,
@@ -94,23 +92,13 @@ class MemoryLoss(Loss):
 
         With `by_size`, X is all of a job's data, and needs no kernels if it is small.
         """
-        small = small_array(X, n_classes) if by_size else None
-        X = X if small is None else small
         few = weighted_rows(target.weights, X.shape[0], MEDIAN_ROWS)
-        choose_centre = centre is None and has_intercept and len(few)
-        if isinstance(X, np.ndarray):
-            centre = ArrayMatrix.centre_of(X, few) if choose_centre else centre
-            kind = DenseMatrix if small is None else NumpyMatrix
-            loss = cls(kind(X, n_jobs, has_intercept, centre), target, n_classes)
+        small = small_array(X, n_classes) if by_size else None
+        loss = cls(centred_matrix(X, small, few, centre, n_jobs, has_intercept), target, n_classes)
+        if isinstance(loss.design, ArrayMatrix):
             loss.scan  # noqa: B018 (this pass checks the values)
-            return loss
-        if isinstance(X, EncodedTable):
-            centre = TableMatrix.centre_of(X, few) if choose_centre else centre
-            return cls(TableMatrix(X, n_jobs, has_intercept, centre), target, n_classes)
-        design = SparseMatrix.from_scipy(X, n_jobs, has_intercept)
-        centre = design.centre_of(few) if choose_centre else centre
-        loss = cls(design if centre is None else design.centred(centre), target, n_classes)
-        loss.resolution = resolution_of(X)  # since a centred copy is float64
+        elif isinstance(loss.design, SparseMatrix):
+            loss.resolution = resolution_of(X)  # since a centred copy is float64
         return loss
 
     def by_rows(self) -> Self:
@@ -334,11 +322,8 @@ class MemoryHessian(HessianOperator):
     def arrowhead(self, n_terms: float = np.inf, lower_bound: bool = False) -> Arrowhead:
         loss = self.loss
         n_outputs = len(self.state)
-        if not loss.n_features and n_outputs > 1:  # one matrix product replaces a scan for each pair
-            scales = np.sqrt(loss.weights) * loss.has_intercept
-            pairs = gram_of(by_rows(lambda p: p * scales, np.empty(self.state.shape), self.state).T)
-            np.fill_diagonal(pairs, 0)
-            return Arrowhead.of(np.diag(pairs.sum(axis=0)) - pairs, n_outputs)
+        if not loss.n_features and n_outputs > 1:
+            return Arrowhead.of(intercept_hessian(self.state, loss.weights * loss.has_intercept), n_outputs)
         all_terms = loss.n_rows if n_outputs == 1 else loss.n_terms
         n_terms = min(n_terms, all_terms) if self.is_compiled else all_terms
         threshold = 0.0 if n_terms == all_terms else self.sampling_threshold(n_terms)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastlogreg.kernels.arguments import SATURATED, UNDERFLOW_MARGIN, Target
-from fastlogreg.kernels.tasks import OPERATION, map_slices
+from fastlogreg.kernels.factorisation import gram_of
+from fastlogreg.kernels.tasks import OPERATION, by_rows, map_slices
 
 SATURATED_MARGIN = -math.log(SATURATED)
 
@@ -75,6 +76,14 @@ def softmax_derivatives(z: np.ndarray, y: np.ndarray, weights: np.ndarray) -> De
 def softmax_changes(probabilities: np.ndarray, moves: np.ndarray) -> np.ndarray:
     """Return the first-order change of probabilities, classes × rows, when their margins move."""
     return probabilities * (moves - np.einsum("ki,ki->i", probabilities, moves))
+
+
+def intercept_hessian(probabilities: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return Σ weight·(diag(p) − p·pᵀ) over the rows. Its diagonal sums the rest, to keep digits."""
+    roots = np.sqrt(weights)
+    pairs = gram_of(by_rows(lambda p: p * roots, np.empty(probabilities.shape), probabilities).T)
+    np.fill_diagonal(pairs, 0)
+    return np.diag(pairs.sum(axis=0)) - pairs
 
 
 def largest_move(all_moves: np.ndarray, state: np.ndarray, weights: np.ndarray) -> float:
