@@ -124,6 +124,19 @@ def test_any_storage(way, storage, both_routes):
     assert_single_fits(fit_many(LogisticRegression(), storage(X), **arguments), singles, {}, 1e-6)
 
 
+@pytest.mark.parametrize("way", ["targets", "groups"])
+def test_a_few_columns_in_use_among_many(way, driver_fits):
+    X, Y = rows()
+    arguments, singles = posed(way, sp.hstack([sp.csr_array((1800, 6000)), X], format="csr"), Y)
+    assert_single_fits(
+        fit_many(LogisticRegression(), sp.hstack([sp.csr_array((1800, 6000)), X]), **arguments),
+        singles,
+        {},
+        1e-6,
+    )
+    assert not driver_fits
+
+
 @pytest.mark.parametrize("solver", ["cd", "sgd"])
 def test_a_named_solver_runs(solver):
     X, Y = rows(600)
@@ -145,7 +158,7 @@ def test_many_threads_give_the_same_models(way, route, request, cut_for, monkeyp
 
 
 def test_models_come_in_batches(monkeypatch, compiled):
-    monkeypatch.setattr("fastlogreg.many.routes.BATCH_LABELS", 1)
+    monkeypatch.setattr("fastlogreg.many.routes.SMALL_ARRAY", 1)
     X, Y = rows()
     arguments, singles = posed("weights", X, Y)
     arguments["sample_weight"] = sp.coo_array(arguments["sample_weight"])

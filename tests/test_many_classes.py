@@ -26,7 +26,7 @@ def clusters(n=900, p=10, classes=5):
 def chunked(request, monkeypatch, compiled):
     """Treat a few rows of a few classes as many, and as having too many coefficients for a Hessian."""
     monkeypatch.setattr("fastlogreg.objective.chunked_loss.MANY_CLASSES", 3)
-    monkeypatch.setattr("fastlogreg.objective.chunked_loss.LARGEST_TABLE", 0)
+    monkeypatch.setattr("fastlogreg.objective.chunked_loss.MOST_UNCHUNKED", 0)
     for limit in (
         "FEW_COEFFICIENTS",
         "HESSIAN_PASSES",

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastlogreg.deferred import is_sparse_matrix
 from fastlogreg.design.prediction import predict_rows
-from fastlogreg.design.sparse import checked_storage
+from fastlogreg.design.sparse import checked_rows
 from fastlogreg.kernels.arguments import LOG_PROBABILITIES, MARGINS
 from fastlogreg.kernels.tasks import map_tasks, using_threads
 from fastlogreg.messages import RowError
@@ -62,9 +62,7 @@ def map_tiles(
     if n_rows <= tile_rows:
         return [function(predict_rows(*scoring, kind, n_jobs))]
     if is_sparse_matrix(X):
-        if X.format != "coo":
-            checked_storage(X)  # raises for indices that SciPy would follow out of bounds
-        X = X.tocsr()
+        X = checked_rows(X)
         coef = np.asfortranarray(coef)  # as kernels read it
 
     def of_tile(start: int) -> Any:

@@ -91,6 +91,8 @@ class CompiledMatrix(DesignMatrix):
     def scratch(self, n_outputs: int) -> tuple[int, Any, np.ndarray, np.ndarray]:
         """Return the first arguments of every pass: the block count, storage, tiles and work space."""
         if n_outputs not in self._scratch:
+            for other in self._scratch.keys() - {1}:  # models that share passes dwindle one by one
+                del self._scratch[other]
             n_blocks = self.block_count(n_outputs)
             storage, tile_rows, shape = self.reader(n_outputs)
             work = aligned_zeros(n_blocks, SPARE_ROWS + n_outputs, tile_rows, dtype=self.work_dtype)

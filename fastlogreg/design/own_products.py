@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fastlogreg.design.prediction import predict_rows
-from fastlogreg.design.sparse import checked_storage
+from fastlogreg.design.sparse import checked_rows
 from fastlogreg.kernels.arguments import MARGINS
 from fastlogreg.kernels.tasks import map_chunks
 
@@ -13,9 +13,7 @@ from fastlogreg.kernels.tasks import map_chunks
 def own_products(X: Any, coef: np.ndarray, models: np.ndarray) -> np.ndarray:
     """Return xᵢ·coef[models[i]] for each row of a checked array or sparse matrix. Bad values are refused."""
     is_sparse = not isinstance(X, np.ndarray)
-    if is_sparse and X.format != "coo":
-        checked_storage(X)  # raises for indices that SciPy would follow out of bounds
-    X = X.tocsr() if is_sparse else X
+    X = checked_rows(X) if is_sparse else X
 
     def of_dense(rows: slice) -> np.ndarray:
         return np.einsum("ij,ij->i", X[rows], coef.take(models[rows], axis=0))

@@ -22,6 +22,7 @@ def fit_small_problems(
     if not isinstance(X, np.ndarray):
         X, jobs = dense_copy(X, jobs)
     n_models, size = starts.shape
+    assert X.shape[1] + 1 == size  # the kernel checks no bounds
     found = SmallFits(
         coef=starts.copy(),
         centre=np.zeros((n_models, size - 1)),

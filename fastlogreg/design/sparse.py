@@ -54,6 +54,13 @@ def checked_storage(X: Any) -> Sparse:
     return Sparse(np.ascontiguousarray(X.data), indices, indptr.astype(np.uint64), n_lines, line_length, 0.0)
 
 
+def checked_rows(X: Any) -> Any:
+    """Return CSR, CSC or checked COO as CSR. Indices that SciPy would follow out of bounds are refused."""
+    if X.format != "coo":
+        checked_storage(X)
+    return X.tocsr()
+
+
 def check_structure(X: Any, n_jobs: int | None) -> tuple[Sparse, bool, bool]:
     """Return `checked_storage(X)`, whether it is canonical, and whether it has a bad value.
 

@@ -12,6 +12,8 @@ UNDERFLOW_MARGIN = 600.0
 SATURATED = 1e-8
 # A variance below this fraction of the mean square is lost in cancellation.
 CANCELLATION = 1e-12
+# The relative gap below which sums in float64 can tell nothing.
+ROUND_OFF = 1e-14
 
 # Scaled row norms are stored as float32.
 LARGEST_ROW_NORM = float(np.finfo(np.float32).max)

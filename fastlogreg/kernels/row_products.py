@@ -21,7 +21,7 @@ def multiply(
     If `coef` has one row, that is only scratch space. If `out` is empty, it is not computed.
     """
     clear(out)
-    for j in range(columns.n_rows):
+    for j in range(len(columns.indptr) - 1):
         line = min(j, len(coef) - 1)
         for lane in range(N_LANES):
             coef[line, lane] = 0.0

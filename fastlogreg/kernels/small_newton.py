@@ -15,6 +15,7 @@ from fastlogreg.kernels.arguments import (
     L1,
     L2,
     LOWER,
+    ROUND_OFF,
     SPARE_ROWS,
     UPPER,
     Dense,
@@ -28,8 +29,6 @@ from fastlogreg.kernels.simd import LANES, clear, combine, dots, number_at
 
 # Under L1 or bounds, a step is found by this many sweeps of coordinate descent.
 SWEEPS = 40
-# A step may raise the objective by this fraction, which is round-off.
-ROUND_OFF = 1e-14
 
 
 class Space(NamedTuple):
@@ -74,7 +73,7 @@ def gather_columns(
     X: Dense, rows: np.ndarray, tiles: np.ndarray, centre: np.ndarray, bounds: np.ndarray
 ) -> None:
     """Copy these rows to tiles × columns × rows. With an intercept, centre them on the median of three."""
-    one = -X.centre[X.n_features]
+    one = -X.centre[X.n_features]  # 1 with an intercept, and otherwise 0; see `Dense.centre`
     row_step = X.stride if X.by_row else 1
     column_step = 1 if X.by_row else X.stride
     for j in range(X.n_features):
@@ -197,7 +196,7 @@ def min_norm_subgradient(coef: float, gradient: float, l1: float, lower: float, 
 
 @inlined
 def decrement_and_move(space: Space, coef: np.ndarray, bounds: np.ndarray) -> tuple[float, float]:
-    """Return those fields of `SmallFits`, and leave H⁻¹s in `space.solved`."""
+    """Return `SmallFits.decrement` and `SmallFits.move`, and leave H⁻¹s in `space.solved`."""
     penalty, subgradient, solved = space.penalty, space.subgradient, space.solved
     for j in range(len(coef)):
         subgradient[j] = solved[j] = min_norm_subgradient(
@@ -225,7 +224,7 @@ def take_step(space: Space, is_smooth: bool, coef: np.ndarray) -> None:
 
 @inlined
 def invert(space: Space, centre: np.ndarray, variances: np.ndarray) -> float:
-    """Fill that field of `SmallFits`, and return the `inflation`."""
+    """Fill a row of `SmallFits.variances`, and return `SmallFits.inflation`."""
     solved = space.solved
     inflation = 0.0
     for j in range(len(variances)):
@@ -256,6 +255,8 @@ def fit_one(X: Dense, jobs: SmallJobs, k: int, space: Space, found: SmallFits) -
         coef[-1] += coef[j] * centre[j]
         if not bounds[j]:  # nothing would move it from a start that other rows gave
             coef[j] = min(max(0.0, space.penalty[LOWER, j]), space.penalty[UPPER, j])
+    for j in range(len(coef)):
+        space.last_coef[j] = coef[j]
     ceiling = np.inf
     for iteration in range(jobs.most_steps + 1):
         value, found.n_saturated[k] = evaluate(space, n_rows, found.coef[k : k + 1])
@@ -269,8 +270,11 @@ def fit_one(X: Dense, jobs: SmallJobs, k: int, space: Space, found: SmallFits) -
         decrement, move = decrement_and_move(space, coef, bounds)
         for j in range(len(coef)):
             space.last_coef[j] = coef[j]
-        take_step(space, jobs.is_smooth, coef)
-        if decrement <= jobs.final_size * value:
+        is_last = decrement <= jobs.final_size * value
+        # `move` does not bound a step of coordinate descent, which could bring back a saturated row.
+        if jobs.is_smooth or not (is_last and found.n_saturated[k]):
+            take_step(space, jobs.is_smooth, coef)
+        if is_last:
             found.value[k] = value
             found.decrement[k] = decrement
             found.move[k] = move
@@ -292,7 +296,7 @@ def fit_each(
     """Fit the models from `edges[block]` up to the next edge."""
     size = X.n_features + 1
     outcomes, work, numbers = spaces.outcomes[block], spaces.work[block], spaces.numbers[block]
-    vectors = numbers[2 * size :]
+    vectors = numbers[2 * size :]  # N_VECTORS of them
     space = Space(
         rows=spaces.rows[block],
         labels=outcomes[0],

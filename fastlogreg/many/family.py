@@ -68,8 +68,8 @@ class Family:
         used = UsedColumns.of(
             Problem(loss, outcomes.classes, encoder, outcomes.offsets is not None), settings
         )
-        if is_sparse_matrix(X) and outcomes.groups:
-            X = X.tocsr() if used.columns is None else X.tocsr()[:, used.columns]
+        if is_sparse_matrix(X):
+            X = X.tocsr() if used.columns is None else X[:, used.columns].tocsr()
         return cls(X, outcomes, used)
 
     @property
@@ -98,11 +98,11 @@ class Family:
             return Objective.of(loss, self.penalty)
         return Objective.of(loss, self.settings.penalty(replace(self.used.problem, loss=loss)))
 
-    def loss_of(self, key_position: int, target: Target, n_jobs: int | None) -> MemoryLoss:
-        """Return one model's loss, given its target for all the rows."""
+    def loss_of(self, position: int, target: Target, n_jobs: int | None) -> MemoryLoss:
+        """Return the loss of the model at this position, given its target for all the rows."""
         pooled = self.loss
         if groups := self.outcomes.groups:
-            rows = groups.rows_of(key_position)
+            rows = groups.rows_of(position)
             weights, offsets = (array[..., rows] if array.size else None for array in target[1:])
             own = make_target(target.labels[rows], weights, offsets, 2)
             return MemoryLoss.of(self.X[rows], own, 2, pooled.has_intercept, n_jobs, by_size=True)

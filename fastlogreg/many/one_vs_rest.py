@@ -79,9 +79,10 @@ class OneVsRestClassifier(ClassifierMixin, VersionedEstimator):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each label. Those of classes are scaled to add up to 1."""
-        if self._fitted() and self.multilabel_:
-            return self.models_.predict_proba(X)
-        margins = self.models_.decision_function(X)
+        models = self._fitted()
+        if self.multilabel_:
+            return models.predict_proba(X)
+        margins = models.decision_function(X)
         if self._is_binary:
             return special.expit(margins * [-1, 1])
         return special.softmax(special.log_expit(margins), axis=1)

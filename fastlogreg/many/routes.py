@@ -32,25 +32,29 @@ from fastlogreg.solvers.parallel_plan import (
 )
 from fastlogreg.solvers.plan import Request
 
-# A batch of models may take this many labels, or as many as X has entries, and as many weights.
-BATCH_LABELS = 2**22
+# An array with a row for each of several models may always have this many entries: 32 MB.
+SMALL_ARRAY = 2**22
 
 
 def fit_all(family: Family, count: Callable[[int], Any]) -> Findings:
     """Fit the models a batch at a time, which bounds the memory of their labels and weights."""
     routes = Routes(family, Findings(family, count))
     n_models = len(family.outcomes.keys)
-    n_batches = 1
-    if not family.outcomes.groups:  # groups share one label and one weight for each row
-        n_rows = family.X.shape[0]
-        wanted = max(
-            SharedBasis.models_per_pass, SpanCoordinates.models_per_pass * thread_count(family.loss.n_jobs)
-        )
-        largest = max(BATCH_LABELS // n_rows, min(wanted, family.loss.n_entries // n_rows // 2), 1)
-        n_batches = math.ceil(n_models / largest)
-    for keys in np.array_split(np.arange(n_models), n_batches):
-        Batch(routes, keys).fit()
+    for positions in np.array_split(np.arange(n_models), math.ceil(n_models / largest_batch(family))):
+        Batch(routes, positions).fit()
     return routes.found
+
+
+def largest_batch(family: Family) -> int:
+    """Return how many models may have their labels and weights in memory at once."""
+    if family.outcomes.groups:  # they share one label and one weight for each row
+        return len(family.outcomes.keys)
+    n_rows = family.X.shape[0]
+    useful = max(
+        SharedBasis.models_per_pass, SpanCoordinates.models_per_pass * thread_count(family.loss.n_jobs)
+    )
+    affordable = family.loss.n_entries // (2 * n_rows)  # then the two together are as large as X
+    return max(1, SMALL_ARRAY // n_rows, min(useful, affordable))
 
 
 class Routes:
@@ -67,9 +71,9 @@ class Routes:
         )
         may_share = may_batch and not (outcomes.groups or has_own_penalty)
         n_models = len(outcomes.keys)
-        self.uses_basis = may_share and suits_shared_basis(loss, family.penalty, n_models)
-        self.most_small_rows = most_small_rows(loss, self.uses_basis) if may_batch else 0
-        self.uses_basis &= loss.design.n_rows > self.most_small_rows
+        suits_basis = may_share and suits_shared_basis(loss, family.penalty, n_models)
+        self.most_small_rows = most_small_rows(loss, suits_basis) if may_batch else 0
+        self.uses_basis = suits_basis and loss.design.n_rows > self.most_small_rows
         self.uses_span = may_share and suits_row_span(loss, family.penalty, n_models)
 
     @cached_property
@@ -79,9 +83,9 @@ class Routes:
         outcomes = family.outcomes
         if outcomes.groups or outcomes.class_weight is not None or outcomes.shared_labels() is None:
             return None
-        # Without a finite optimum, it would lie far out.
         stop = replace(family.settings.stop, certified=False)
         coef = solve(self.objective, None, stop, Request()).coef
+        # A fit that has saturated rows may have no finite optimum, and is then no good as a start.
         return None if family.loss.evaluate(coef).saturated else coef
 
     @cached_property
@@ -101,13 +105,13 @@ class Routes:
 class Batch:
     """Models are numbered from 0 within it. Each route takes those that are `pending`."""
 
-    def __init__(self, routes: Routes, keys: np.ndarray) -> None:
-        """`keys` are the consecutive positions of its models among all."""
+    def __init__(self, routes: Routes, positions: np.ndarray) -> None:
+        """Its models have these consecutive `positions` among all."""
         self.routes = routes
         self.family = routes.family
-        self.keys = keys
-        self.targets, self.totals = self.family.outcomes.targets(slice(keys[0], keys[-1] + 1))
-        self.is_pending = np.ones(len(keys), bool)
+        self.positions = positions
+        self.targets, self.totals = self.family.outcomes.targets(slice(positions[0], positions[-1] + 1))
+        self.is_pending = np.ones(len(positions), bool)
         self.starts: dict[int, np.ndarray] = {}  # that one route has left for the driver
 
     @property
@@ -116,10 +120,10 @@ class Batch:
 
     def record(self, models: np.ndarray, fit: Fit) -> None:
         self.is_pending[models] = False
-        self.routes.found.record(self.keys[models], fit)
+        self.routes.found.record(self.positions[models], fit)
 
     def fit(self) -> None:
-        self.routes.found.total_weight[self.keys] = self.totals.sum(axis=1)
+        self.routes.found.total_weight[self.positions] = self.totals.sum(axis=1)
         self.settle_without_two_classes()
         self.fit_within_kernel()
         self.fit_in_shared_basis()
@@ -150,7 +154,7 @@ class Batch:
             ("one class", (n_classes == 1) & self.family.loss.has_intercept),
         ):
             for models in np.array_split(
-                np.flatnonzero(is_such), 1 + is_such.sum() * self.family.loss.n_coefficients // BATCH_LABELS
+                np.flatnonzero(is_such), 1 + is_such.sum() * self.family.loss.n_coefficients // SMALL_ARRAY
             ):
                 self.record(models, Fit(self.null_models(models), status))
 
@@ -161,7 +165,10 @@ class Batch:
             rows = ModelRows(groups.rows, groups.edges[:-1], groups.edges[1:], self.targets)
         else:
             rows = ModelRows(
-                np.arange(n_rows), np.zeros_like(self.keys), np.full_like(self.keys, n_rows), self.targets
+                np.arange(n_rows),
+                np.zeros_like(self.positions),
+                np.full_like(self.positions, n_rows),
+                self.targets,
             )
         models = np.flatnonzero(self.is_pending & (rows.stops - rows.starts <= self.routes.most_small_rows))
         if not len(models):
@@ -230,7 +237,7 @@ class Batch:
         models = self.pending.tolist()
 
         def loss_of(model: int, n_jobs: int | None) -> MemoryLoss:
-            return family.loss_of(self.keys[model], target_of(self.targets, model), n_jobs)
+            return family.loss_of(self.positions[model], target_of(self.targets, model), n_jobs)
 
         def fit_one(model: int, n_jobs: int | None = 1) -> None:
             with serial_blas():  # some libraries have a limit for each thread

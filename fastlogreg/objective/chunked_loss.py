@@ -1,4 +1,4 @@
-"""The loss of many classes, which never holds a float64 for every row and class.
+"""The loss of many classes, which avoids holding a float64 for every row and class.
 
 Each operation goes through the rows in chunks, as an ordinary `MemoryLoss` of each. The probabilities of the
 latest evaluation are kept as float32, unless X is a memory map or they are too many. Then each operation
@@ -27,9 +27,9 @@ from fastlogreg.objective.interface import Evaluation, Meter, add_up
 from fastlogreg.objective.memory_loss import MemoryHessian, MemoryLoss
 from fastlogreg.objective.target import make_target
 
-# A loss is chunked from this many classes, if rows × classes also exceeds LARGEST_TABLE.
+# A loss is chunked from this many classes, if rows × classes also exceeds MOST_UNCHUNKED.
 MANY_CLASSES = 32
-LARGEST_TABLE = 2**22
+MOST_UNCHUNKED = 2**22
 # A chunk has this many rows × classes for each thread, or as many as there are coefficients.
 CHUNK_ENTRIES = 500_000
 # No more probabilities than this are kept: 4 GB.
@@ -52,7 +52,7 @@ class ChunkedLoss(MemoryLoss):
         super().__init__(design, target, n_classes, meter)
         n_probabilities = design.n_rows * n_classes
         self.exact: ChunkedLoss | None = None  # the loss of which this is the `rough` one
-        self.is_chunked = self.is_compiled and n_probabilities > LARGEST_TABLE
+        self.is_chunked = self.is_compiled and n_probabilities > MOST_UNCHUNKED
         self.keeps_probabilities = n_probabilities <= MOST_KEPT and not design.is_mapped
         rows_per_thread = max(CHUNK_ENTRIES // n_classes, self.n_features + 1)
         self.chunk_rows = self.n_threads * math.ceil(rows_per_thread / WHOLE_TILES) * WHOLE_TILES

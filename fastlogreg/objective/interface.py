@@ -27,6 +27,8 @@ CROSS_LIMIT = 2**27
 # absolute limit spares times and identifiers, whose small relative spread is real.
 RELATIVE_BLUR = 1e-12
 LARGEST_BLUR = 1e-11
+# A column bound can be this many times the standard deviation, even if no value lies far out.
+BOUND_SLACK = 32
 
 Adder = Callable[[Any, Any], Any]
 
@@ -34,6 +36,12 @@ Adder = Callable[[Any, Any], Any]
 def add_up(first: Any, second: Any) -> Any:
     """Add two numbers, two arrays, or two tuples of them."""
     return tuple(map(add_up, first, second)) if isinstance(first, tuple) else first + second
+
+
+def may_be_constant(bounds: np.ndarray, centre: np.ndarray, resolution: float) -> np.ndarray:
+    """Mark the columns that vary, but whose distance from their centre may be only round-off."""
+    is_narrow = bounds < BOUND_SLACK * max(resolution, RELATIVE_BLUR) * np.abs(centre)
+    return is_narrow & (bounds > 0) if np.count_nonzero(is_narrow) else is_narrow
 
 
 def fits_arrowhead(n_in_wide_factor: int, n_others: int) -> bool:

@@ -22,13 +22,13 @@ from fastlogreg.design.table_matrix import TableMatrix
 from fastlogreg.kernels.arguments import Target
 from fastlogreg.kernels.tasks import by_rows, converted, gathered
 from fastlogreg.objective.interface import (
-    RELATIVE_BLUR,
     Adder,
     Evaluation,
     HessianOperator,
     Loss,
     Meter,
     add_up,
+    may_be_constant,
 )
 from fastlogreg.objective.numpy_link import derivatives, intercept_hessian, largest_move, softmax_changes
 from fastlogreg.objective.projection import projections
@@ -49,8 +49,6 @@ OUTLYING = 10
 # A sample may take this many bytes for each row of the whole, and this many more.
 SAMPLE_BYTES_PER_ROW = 12
 SAMPLE_BYTES = 2**24
-# A column bound can be this many times the standard deviation, even if no value lies far out.
-BOUND_SLACK = 32
 
 
 class MemoryLoss(Loss):
@@ -169,9 +167,7 @@ class MemoryLoss(Loss):
     def nearly_constant_columns(self) -> np.ndarray:
         if self.is_sparse and not self.centre.any():  # which spares it the scan
             return np.zeros(0, bool)
-        bounds = self.column_bounds[:-1]
-        is_narrow = bounds < BOUND_SLACK * max(self.resolution, RELATIVE_BLUR) * np.abs(self.centre)
-        return is_narrow & (bounds > 0) if np.count_nonzero(is_narrow) else is_narrow
+        return may_be_constant(self.column_bounds[:-1], self.centre, self.resolution)
 
     def evaluate(self, coef: np.ndarray, with_matrix: bool = False) -> Evaluation:
         self.meter.entries += self.n_entries

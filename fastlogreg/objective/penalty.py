@@ -51,6 +51,11 @@ class Penalty:
         return np.count_nonzero(self.smooth_columns) == len(self.l1)
 
     @cached_property
+    def is_ridge(self) -> bool:
+        """This tells whether every feature has an L2 penalty, and none has L1 or a bound."""
+        return self.is_smooth and bool(self.l2[:-1].all())
+
+    @cached_property
     def is_bounded(self) -> bool:
         return bool(self.lower.max() > -np.inf or self.upper.min() < np.inf)
 

@@ -23,6 +23,7 @@ class RowSpan:
         self.design = loss.compiled_design
         self.scales = penalty.inverse_l2[:-1]
         self.columns = self.design.by_column[0]
+        assert self.columns.n_rows == len(self.scales)  # and not a copy of some wider matrix
         self.mean_row = self.design.sums(np.full((1, self.design.n_rows), 1 / self.design.n_rows))[0]
 
     def without_mean(self, vectors: np.ndarray) -> np.ndarray:

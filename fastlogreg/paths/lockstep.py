@@ -21,9 +21,10 @@ from fastlogreg.solvers.tolerance import Stop
 MOST_STEPS = 60
 # A model stops after this many steps in a row that raise its objective.
 MOST_FAILURES = 4
-# A model stops at this estimated gap, in allowed gaps. The second applies if a certificate may yet come.
+# A model without a finite bound stops once its estimated gap is this fraction of the allowed gap.
 CLOSE_ENOUGH = 1e-2
-HOPELESS = 1e-8
+# One with a finite bound goes on for a certificate, but gives up at this fraction.
+FURTHEST = 1e-8
 
 
 class Measurement(NamedTuple):
@@ -78,7 +79,7 @@ class Descent:
         self.step = self.next_step(there)
         estimated_gap = -self.memory.inner(self.step, there.gradient)
         return estimated_gap > self.stop.target_gap(there.value) * (
-            HOPELESS if there.gap < np.inf else CLOSE_ENOUGH
+            FURTHEST if there.gap < np.inf else CLOSE_ENOUGH
         )
 
     def next_step(self, here: Measurement) -> np.ndarray:

@@ -18,8 +18,7 @@ import numpy as np
 
 from fastlogreg.design.small_problems import fit_small_problems
 from fastlogreg.kernels.arguments import SmallFits, SmallJobs, Targets
-from fastlogreg.objective.interface import RELATIVE_BLUR
-from fastlogreg.objective.memory_loss import BOUND_SLACK
+from fastlogreg.objective.interface import may_be_constant
 from fastlogreg.objective.penalised_loss import Objective
 from fastlogreg.solvers.certificates.bound import SELF_CONCORDANCE_RADIUS
 from fastlogreg.solvers.certificates.precision import is_representable
@@ -60,18 +59,19 @@ def fit_small(
     stop: Stop,
     rows: ModelRows,
     models: np.ndarray,
-    starts: np.ndarray,
+    guesses: np.ndarray,
     with_errors: bool,
 ) -> Iterator[Certified]:
-    """Yield those of the `models` that it can certify, some at a time. `starts` has a row for each.
+    """Yield those of the `models` that it can certify, some at a time. `guesses` has a row for each.
 
     `objective` has the loss of all of X, and the penalty before any column is standardised.
     """
     loss, penalty = objective
     size = loss.n_coefficients
-    work = (rows.stops - rows.starts + size)[models] * max(size**2 / WORK_PER_CALL, size / ENTRIES_PER_CALL)
-    calls = np.cumsum(work) // loss.n_threads
-    for part in np.split(np.arange(len(models)), np.flatnonzero(np.diff(calls)) + 1):
+    # A model's cost is the fraction that it takes of what one thread does in one call of the kernel.
+    costs = (rows.stops - rows.starts + size)[models] * max(size**2 / WORK_PER_CALL, size / ENTRIES_PER_CALL)
+    call_of_model = np.cumsum(costs) // loss.n_threads
+    for part in np.split(np.arange(len(models)), np.flatnonzero(np.diff(call_of_model)) + 1):
         own = models[part]
         jobs = SmallJobs(
             rows.rows,
@@ -85,7 +85,7 @@ def fit_small(
             min(MOST_STEPS, stop.max_iter),
             min(FINAL_SIZE_FOR_ERRORS if with_errors else FINAL_SIZE, stop.required_gap(1.0)),
         )
-        found = fit_small_problems(X, jobs, starts[part], loss.has_intercept, loss.n_jobs)
+        found = fit_small_problems(X, jobs, guesses[part], loss.has_intercept, loss.n_jobs)
         is_kept = is_certified(objective, stop, found)
         found = SmallFits(*(array[is_kept] for array in found))
         found.coef[:, -1] -= np.einsum("kj,kj->k", found.coef[:, :-1], found.centre)
@@ -97,14 +97,12 @@ def fit_small(
 def is_certified(objective: Objective, stop: Stop, found: SmallFits) -> np.ndarray:
     """Mark the models that have a certificate, and give the driver no other cause for doubt."""
     loss, penalty = objective
-    is_good = found.decrement <= stop.required_gap(1.0) * found.value
+    is_good = found.decrement <= stop.required_gap(found.value)
     is_good &= found.move <= SELF_CONCORDANCE_RADIUS
     is_good &= found.inflation < 1 / RELIABLE_EIGENVALUE  # it exceeds 1 / the smallest eigenvalue
     if len(penalty.unpenalised_features):  # only the driver looks for separation
         is_good &= found.n_saturated == 0
-    bounds = found.column_bounds[:, :-1]
-    round_off = BOUND_SLACK * max(loss.resolution, RELATIVE_BLUR) * np.abs(found.centre)
-    is_good &= ~((bounds > 0) & (bounds < round_off)).any(axis=1)  # such a column may count as constant
+    is_good &= ~may_be_constant(found.column_bounds[:, :-1], found.centre, loss.resolution).any(axis=1)
     return is_good & is_representable(found.coef[:, :-1], found.centre)
 
 

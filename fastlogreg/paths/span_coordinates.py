@@ -49,7 +49,6 @@ class SpanCoordinates:
         self.span = RowSpan(loss, penalty)
         self.bound = GradientBound(loss, penalty)
         self.largest_weight = LARGEST_CONDITION / self.bound.longest_row**2
-        self.bound.longest_row *= 2  # since the rows are less their mean
 
     def fit(
         self, targets: Targets, models: list[int], starts: np.ndarray, stops: list[Stop]
@@ -85,6 +84,8 @@ class SpanCoordinates:
         a, moves, (of_intercept,) = np.split(gradient, [len(curvatures), -1])
         squared_norm = np.abs(a @ moves)
         total = curvatures.sum()
+        # Along the gradient g, the inverse curvature is |g|² / (|g|² + Σᵢ Dᵢ·(xᵢ·g)²).
         of_features = squared_norm / (squared_norm + moves**2 @ curvatures) if squared_norm else 1.0
-        gap = self.bound.gap(squared_norm, of_intercept, total)
+        # Less their mean, the rows can be twice as long. Doubling g₀ allows for that.
+        gap = self.bound.gap(squared_norm, 2 * of_intercept, total)
         return Measurement(value, gradient, gap, partial(scaled, of_features, 1 / total))

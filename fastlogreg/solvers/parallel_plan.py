@@ -60,13 +60,12 @@ def suits_shared_basis(shape: Shape, penalty: Penalty, n_models: int) -> bool:
 def suits_row_span(shape: Shape, penalty: Penalty, n_models: int) -> bool:
     """Return whether such models should share passes in the span of their rows, some on each thread."""
     is_wide = SPAN_FEATURES_PER_ROW * shape.n_rows <= shape.n_features
-    has_ridge = penalty.is_smooth and bool(penalty.l2[:-1].all())
     has_long_rows = shape.n_entries >= SPAN_ENTRIES_PER_ROW * shape.n_rows
     return (
         shape.is_sparse
         and is_wide
         and has_long_rows
-        and has_ridge
+        and penalty.is_ridge
         and n_models >= LOCKSTEP_MODELS * shape.n_threads
     )
 

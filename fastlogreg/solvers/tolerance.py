@@ -1,13 +1,14 @@
 """How close to the optimum a fit must come, and how close it aims."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from fastlogreg.kernels.arguments import ROUND_OFF
+
 # A gap of g in the objective leaves each coefficient within √(2g) of its standard errors.
 STANDARD_ERROR_GAP = 0.05**2 / 2
-# The relative gap below which sums in float64 can tell nothing.
-ROUND_OFF = 1e-14
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Stop:
     def down_to_round_off(self) -> "Stop":
         return Stop(self.relative_gap, self.max_iter, self.absolute_gap, self.certified, to_round_off=True)
 
-    def required_gap(self, value: float) -> float:
+    def required_gap(self, value: Any) -> Any:
         """Return the gap that counts as converged, where the objective has this value."""
         return max(self.relative_gap, ROUND_OFF) * value
 

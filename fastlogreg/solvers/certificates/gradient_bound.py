@@ -1,4 +1,4 @@
-"""The certificate of a two-class model from its gradient alone, if every feature has a ridge and no more.
+"""The certificate of a two-class model from its gradient alone, under a pure L2 penalty on every feature.
 
 It is that of `linearised.py` for a step δ = −g₀ / Σᵢ Dᵢ in the intercept alone, where g₀ is the intercept's
 gradient. The dual point q = p + δ·D has a loss gap of at most g₀² / Σᵢ Dᵢ. Its gradient in the features is
@@ -17,7 +17,7 @@ from fastlogreg.solvers.certificates.bound import SELF_CONCORDANCE_RADIUS
 
 class GradientBound:
     def __init__(self, loss: MemoryLoss, penalty: Penalty) -> None:
-        self.applies = penalty.is_smooth and bool(penalty.l2[:-1].all())
+        self.applies = penalty.is_ridge
         self.longest_row = (
             float(np.sqrt(loss.row_norms(penalty.inverse_l2[:-1]).max())) if self.applies else np.inf
         )
