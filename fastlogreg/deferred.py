@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from fastlogreg.kernels.process import library_named
 
-__all__ = ["blas", "is_sparse_matrix", "lapack", "linalg", "sp", "special"]
+__all__ = ["blas", "interpolate", "is_sparse_matrix", "lapack", "linalg", "sp", "special"]
 
 
 class DeferredModule(ModuleType):
@@ -19,11 +19,12 @@ class DeferredModule(ModuleType):
 
 
 if TYPE_CHECKING:
-    from scipy import linalg, special
+    from scipy import interpolate, linalg, special
     from scipy import sparse as sp
     from scipy.linalg import blas, lapack
 else:
     blas = DeferredModule("scipy.linalg.blas")
+    interpolate = DeferredModule("scipy.interpolate")
     lapack = DeferredModule("scipy.linalg.lapack")
     linalg = DeferredModule("scipy.linalg")
     sp = DeferredModule("scipy.sparse")

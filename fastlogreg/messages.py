@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from types import FrameType
 from typing import Any, Self
 
@@ -32,6 +32,13 @@ def listing(names: Sequence[Any], show: Callable[[Any], str] = repr) -> str:
     """Format the first few names for a message."""
     more = len(names) - _NAMES_IN_MESSAGE
     return ", ".join(map(show, names[:_NAMES_IN_MESSAGE])) + (f" and {more} more" if more > 0 else "")
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    """Return the name in as many brackets as it takes to differ from the user's names."""
+    while name in taken:
+        name = f"({name})"
+    return name
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -310,6 +310,29 @@ def test_what_prediction_refuses():
         models.predict_proba(X, days)
 
 
+@pytest.mark.parametrize("library", [pd.DataFrame, pl.from_pandas, pa.table])
+def test_several_columns_and_time_zones_as_keys(library):
+    X, Y = rows(600)
+    hours = pd.date_range("2024-01-01", periods=3, freq="h", tz="Europe/Paris").repeat(200)
+    frame = pd.DataFrame({"x": X[:, 0], "hour": hours, "kind": Y[:, 1]})
+    models = fit_many(LogisticRegression(), library(frame), Y[:, 0], by=["hour", "kind"])
+    assert len(models) == 6 and len(models.to_frame("pyarrow")) == len(models.to_frame()) == 6
+    own = ((frame.hour == hours[0]) & (frame.kind == 1)).to_numpy()
+    expected = LogisticRegression().fit(X[own, :1], Y[own, 0]).predict_proba(X[own, :1])[:, 1]
+    np.testing.assert_allclose(models.predict_proba(frame, ["hour", "kind"])[own], expected)
+    np.testing.assert_allclose(models[hours[0], 1].predict_proba(frame)[own, 1], expected)
+    with pytest.raises(ValueError, match="no model"):
+        models.predict_proba(library(frame.assign(hour=hours.tz_localize(None))), ["hour", "kind"])
+
+
+def test_an_integer_label_names_a_column():
+    X, Y = rows(600)
+    assert list(fit_many(LogisticRegression(), pd.DataFrame({7: X[:, 0], 3: Y[:, 1]}), Y[:, 0], by=3)) == [
+        0,
+        1,
+    ]
+
+
 def changed(array, position, value):
     array = array.astype(float)
     array[position] = value
@@ -322,9 +345,9 @@ REFUSED = {
     "With `by`, y must have one column": {"by": Y0[:, 0]},
     "same number of columns": {"sample_weight": Y0[:, :2]},
     "y holds 0.0, 1.0, 2.0": {"y": changed(Y0, (0, 0), 2)},
-    "In column 3: .* missing label at row 7": {"y": changed(Y0, (7, 3), np.nan)},
-    "In column 2: Negative .* at row 4": {"sample_weight": changed(Y0, (4, 2), -1)},
-    "In column 1: y must lie between 0 and trials, but row 9": {"y": changed(Y0, (9, 1), 3), "trials": 2},
+    "position 3: .* missing label at row 7": {"y": changed(Y0, (7, 3), np.nan)},
+    "position 2: Negative .* at row 4": {"sample_weight": changed(Y0, (4, 2), -1)},
+    "position 1: y must lie between 0 and trials, but row 9": {"y": changed(Y0, (9, 1), 3), "trials": 2},
     "only 0 and 1, but has 2 at row 9": {"y": sp.csr_array(changed(Y0, (9, 1), 2))},
     "NaN at row 30, column 1": {"X": changed(X0, (30, 1), np.nan), "y": Y0[:, 0], "by": Y0[:, 1]},
     "y has 49 rows": {"y": Y0[1:]},

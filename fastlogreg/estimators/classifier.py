@@ -13,7 +13,7 @@ from fastlogreg.deferred import sp
 from fastlogreg.design.best_classes import best_class, best_classes
 from fastlogreg.design.prediction import predict_rows
 from fastlogreg.estimators.export import as_sklearn
-from fastlogreg.estimators.linear_model import LinearModel
+from fastlogreg.estimators.handover import Handover
 from fastlogreg.estimators.settings import Settings, is_whole, require
 from fastlogreg.inputs.batch import check_batch
 from fastlogreg.inputs.containers import is_dask, refuse_dask
@@ -33,7 +33,7 @@ def is_learned(name: str) -> bool:
     return name.endswith("_") and not name.startswith("_")
 
 
-class LinearClassifier(LinearModel, ClassifierMixin, VersionedEstimator):
+class LinearClassifier(Handover, ClassifierMixin, VersionedEstimator):
     classes_: np.ndarray
 
     def decision_function(self, X: Any, *, offset: Any = None) -> np.ndarray:
@@ -80,7 +80,12 @@ class LinearClassifier(LinearModel, ClassifierMixin, VersionedEstimator):
         refuse_dask(X, "predict_top_k", "Call it on each block.")
         scoring = self._scoring(X, offset)
         classes = self._classes(len(scoring[2]))
-        require(is_whole(k) and 1 <= k <= len(classes), "k", k, f"a whole number from 1 to {len(classes)}")
+        require(
+            is_whole(k) and k is not True and 1 <= k <= len(classes),
+            "k",
+            k,
+            f"a whole number from 1 to {len(classes)}",
+        )
         positions, probabilities = best_classes(scoring, int(k), self.n_jobs)
         return classes.take(positions), probabilities
 

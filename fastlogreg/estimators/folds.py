@@ -138,11 +138,12 @@ def training_fold(whole: Problem, settings: Settings, counts: np.ndarray, weight
 
 def fold_encoder(table: Table, learned: Encoder, reading: Reading, weights: np.ndarray) -> Encoder:
     """One that reads the same columns as categories as `learned` does, with the same reference levels."""
-    columns = {column["name"]: column for column in learned.to_state()["columns"] if "levels" in column}
+    state = learned.to_state()["columns"]
+    columns = {column["name"]: column for column in state if "levels" in column and "edges" not in column}
     # The whole table has already drawn any warnings, and unseen levels are to be expected in a fold.
     encoder = reading.new_encoder().set_params(categorical=list(columns), unknown="ignore")
     references = {name: c["reference"][0] for name, c in columns.items() if len(c["reference"]) == 1}
     if references:  # coefficients against another reference could not be compared or averaged
         seen: Any = encoder.column_statistics(table, weights).columns
-        encoder.reference = {name: level for name, level in references.items() if level in seen[name].rows}
-    return encoder
+        references = {name: level for name, level in references.items() if level in seen[name].rows}
+    return encoder.set_params(reference=references | learned.reference_numbers())

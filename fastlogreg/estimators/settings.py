@@ -241,4 +241,6 @@ def per_coefficient(values: Any, problem: Problem, name: str, default: float) ->
         raise ValueError(
             f"{name} needs a value for each of the {n_columns} columns, but has shape {array.shape}."
         )
-    return array[source] if len(array) == n_columns else array
+    if len(array) != n_columns:
+        return array
+    return np.append(array, default)[np.minimum(source, n_columns)]  # interactions get the default

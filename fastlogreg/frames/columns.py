@@ -174,6 +174,22 @@ def with_training_types(columns: Columns, numeric: list[Name]) -> Columns:
     return Columns(numeric, numbers, _find_missing(numbers, numeric), factors, columns.text)
 
 
+def without_numbers(columns: Columns, names: list[Name]) -> tuple[Columns, dict[Name, np.ndarray]]:
+    """Return the columns without these numeric ones, and the values of those."""
+    numbers = columns.numbers
+    taken = {name: column_of(numbers, columns.numeric.index(name)) for name in names}
+    kept = [j for j, name in enumerate(columns.numeric) if name not in taken]
+    numbers = (
+        numbers[:, kept]
+        if isinstance(numbers, np.ndarray)
+        else replace(numbers, chunks=[numbers.chunks[j] for j in kept])
+    )
+    with_missing = [new for new, old in enumerate(kept) if old in columns.with_missing]
+    return replace(
+        columns, numeric=[columns.numeric[j] for j in kept], numbers=numbers, with_missing=with_missing
+    ), taken
+
+
 def _find_missing(numbers: NumberColumns, names: list[Name]) -> list[int]:
     """Return the positions of the columns that hold NaN, and raise ValueError for a value that is too large.
 

@@ -11,26 +11,25 @@ from typing import Any, Self
 
 import numpy as np
 
-from fastlogreg.compat import NotFittedError, TransformerMixin
+from fastlogreg.compat import TransformerMixin
 from fastlogreg.deferred import is_sparse_matrix, sp
 from fastlogreg.design.dense import DenseMatrix
 from fastlogreg.design.encoded_table import EncodedTable
 from fastlogreg.frames.columns import (
     Columns,
     Name,
-    as_level,
     names_of,
     read_columns,
     read_training_columns,
 )
-from fastlogreg.frames.features import (
-    positions_within,
-)
+from fastlogreg.frames.curves import Spline
+from fastlogreg.frames.interactions import is_factor
 from fastlogreg.frames.layout import CodedColumns, Layout, Unseen
-from fastlogreg.frames.learning import LayoutOptions, extended_features, learn_layout
-from fastlogreg.frames.matching import positions_by_key, training_positions
-from fastlogreg.frames.output_names import OutputKey
-from fastlogreg.frames.parameters import EncoderParameters
+from fastlogreg.frames.learning import LayoutOptions, extended_features, learn_layout, with_distributions
+from fastlogreg.frames.matching import training_positions
+from fastlogreg.frames.one_row import row_margins
+from fastlogreg.frames.outputs import EncoderOutputs
+from fastlogreg.frames.parameters import DICT_PARAMETERS, EncoderParameters
 from fastlogreg.frames.products import TableProducts
 from fastlogreg.frames.readers.base_table import CHUNK_CELLS, Kind, Table
 from fastlogreg.frames.readers.tables import read
@@ -45,7 +44,7 @@ _FEW_NUMBERS = 512
 
 
 @public
-class Encoder(EncoderParameters, TransformerMixin, VersionedEstimator):
+class Encoder(EncoderParameters, EncoderOutputs, TransformerMixin, VersionedEstimator):
     """Turn a pandas, Polars or Arrow table into a numeric matrix.
 
     Numbers pass through. Strings and categoricals become one 0/1 column per level, in place, and in their
@@ -67,6 +66,12 @@ class Encoder(EncoderParameters, TransformerMixin, VersionedEstimator):
     reference : dict, optional
         Maps a column to the level that gets no output column. In an unpenalised fit the other columns drop
         their first level.
+    splines : dict, optional
+        Maps a numeric column to the degrees of freedom of a natural cubic spline, or to all its knots.
+    bins : dict, optional
+        Maps a numeric column to a number of bins of equal weight, or to the edges between its bins.
+    interactions : list of tuples, optional
+        The columns whose products are added, after all the other outputs.
 
     Attributes
     ----------
@@ -76,7 +81,7 @@ class Encoder(EncoderParameters, TransformerMixin, VersionedEstimator):
     is_level_ : ndarray of bool
         Which output columns are 0/1 flags made by the encoder.
     source_ : ndarray of int
-        The input column behind each output column.
+        The term behind each output column: an input column's position, or after those an interaction.
     """
 
     _labels: Sequence[str] = ()  # the reprs of a training frame's column labels, if those are not strings
@@ -88,12 +93,19 @@ class Encoder(EncoderParameters, TransformerMixin, VersionedEstimator):
         missing: str = "error",
         unknown: str = "warn",
         reference: Mapping[Name, Any] | None = None,
+        *,
+        splines: Mapping[Name, Any] | None = None,
+        bins: Mapping[Name, Any] | None = None,
+        interactions: Sequence[Sequence[Name]] | None = None,
     ) -> None:
         self.categorical = categorical
         self.min_frequency = min_frequency
         self.missing = missing
         self.unknown = unknown
         self.reference = reference
+        self.splines = splines
+        self.bins = bins
+        self.interactions = interactions
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Learn the columns and levels of X, leaving out rows of zero weight. `y` is ignored."""
@@ -110,40 +122,6 @@ class Encoder(EncoderParameters, TransformerMixin, VersionedEstimator):
         the row. A model's own predictions have no such limit.
         """
         return self._for_output(self.encode(X))
-
-    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        """Return the names of the output columns: "age", "job=nurse", "job=<rare>", "age=<missing>"."""
-        layout = self._fitted_layout()
-        if input_features is not None:
-            input_features = list(input_features)
-            if len(input_features) != len(layout.names):
-                raise ValueError(f"input_features should have length equal to {len(layout.names)}.")
-            if input_features != layout.names and hasattr(self, "feature_names_in_"):
-                raise ValueError("input_features is not equal to feature_names_in_.")
-        names = layout.output_names if input_features is None else layout.names_from(input_features)
-        return np.array(names[: layout.width], dtype=object)
-
-    def reference_names(self) -> dict[str, np.ndarray]:
-        """Return the name of each reference level, with the output positions of its column's other levels."""
-        layout = self._fitted_layout()
-        positions = [np.arange(start, start + f.width) for f, start in layout.categorical if f.reference]
-        return dict(zip(layout.output_names[layout.width :], positions, strict=True))
-
-    def level_ranges(self) -> dict[Name, range]:
-        """Return the output positions of each categorical column's levels."""
-        return {f.name: range(start, start + f.width) for f, start in self._fitted_layout().categorical}
-
-    def level_pairs(self) -> list[int]:
-        """Return the output position of the first level of each column that has just two, and keeps both."""
-        return [start for f, start in self._fitted_layout().categorical if f.width == 2 and not f.reference]
-
-    def output_keys(self) -> list[OutputKey]:
-        """Return what each output column stands for. Unlike its name, this never depends on the others."""
-        return self._fitted_layout().output_keys()
-
-    def positions_by_key(self, keys: Iterable[Any]) -> dict[Any, int]:
-        """Return the position of the input column that each valid key of a parameter stands for."""
-        return positions_by_key(self._fitted_layout().names, keys)
 
     def learn_transform(
         self, frame: Any, weights: Any = None, drop_reference: bool = False
@@ -182,13 +160,10 @@ class Encoder(EncoderParameters, TransformerMixin, VersionedEstimator):
         features = extended_features(layout, table, positions, columns, weights, min_rows, earlier_weight)
         encoder = self
         if not all(map(is_, features, layout.features)):
-            encoder = copy(self)._set_layout(Layout(features, layout.rounds_decimals), self._labels)
+            encoder = copy(self)._set_layout(
+                Layout(features, layout.rounds_decimals, layout.interaction_columns), self._labels
+            )
         return encoder, encoder._layout.matrix(encoder._layout.code(columns))
-
-    def positions_of(self, earlier: Encoder) -> np.ndarray:
-        """Return where the output columns of an encoder that this one extends now are."""
-        triples = zip(earlier._layout.features, self._layout.features, self._layout.starts, strict=True)
-        return np.concatenate([start + positions_within(old, new) for old, new, start in triples])
 
     def column_statistics(self, frame: Any, weights: Any = None) -> ColumnStatistics:
         """Return one table's column statistics, without fitting. They can be pickled and added."""
@@ -236,26 +211,19 @@ class Encoder(EncoderParameters, TransformerMixin, VersionedEstimator):
     @property
     def passes_through(self) -> bool:
         """This is True if every column is a number that is left as it is."""
-        return self.missing != "indicator" and not self._fitted_layout().categorical
+        layout = self._fitted_layout()
+        return self.missing != "indicator" and not (layout.categorical or layout.built)
 
     def to_state(self) -> dict[str, Any]:
         """Return the parameters and whatever has been learned, as decimals and values that JSON can hold."""
-        self._check_parameters()
-        params = {
-            "categorical": self.categorical if isinstance(self.categorical, str) else self._listed_keys(),
-            "min_frequency": as_level(self.min_frequency),
-            "missing": self.missing,
-            "unknown": self.unknown,
-            "reference": self.reference and [list(map(as_level, pair)) for pair in self.reference.items()],
-        }
         layout = getattr(self, "_layout", Layout([]))
-        return {"params": params, "labels": list(self._labels)} | layout.to_state()
+        return {"params": self._plain_parameters(), "labels": list(self._labels)} | layout.to_state()
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
         """Rebuild the encoder that `to_state` described."""
         params = state["params"]
-        encoder = cls(**params | {"reference": params["reference"] and dict(params["reference"])})
+        encoder = cls(**params | {name: dict(params[name]) for name in DICT_PARAMETERS if params.get(name)})
         if state["columns"]:
             encoder._set_layout(Layout.from_state(state), state["labels"])
         return encoder
@@ -285,7 +253,7 @@ class Encoder(EncoderParameters, TransformerMixin, VersionedEstimator):
         unseen: Unseen = {}
         margins = []
         for row in rows:
-            if (found := self._layout.row_margins(row, coef, unseen)) is None:
+            if (found := row_margins(self._layout, row, coef, unseen)) is None:
                 return None
             margins.append(found)
         self._report_unseen(unseen)
@@ -304,7 +272,13 @@ class Encoder(EncoderParameters, TransformerMixin, VersionedEstimator):
         columns, names = self.read_for_fit(table)
         if warning := misalignment(("X", "sample_weight"), (table.native, weights)):
             warn(warning)
-        return columns, compute_statistics(columns, names, weights, self.missing == "indicator")
+        return columns, self.statistics_of(columns, names, weights)
+
+    def statistics_of(self, columns: Columns, names: list[Name], weights: Any) -> ColumnStatistics:
+        """Return all that this encoder needs to know of the columns that have been read."""
+        statistics = compute_statistics(columns, names, weights, self.missing == "indicator")
+        terms = self._wanted_terms(names)
+        return with_distributions(statistics, columns, weights, terms) if any(terms) else statistics
 
     def read_for_fit(self, frame: Any) -> tuple[Columns, list[Name]]:
         """Return a table's columns and their names. Dtypes and `categorical` decide which are factors."""
@@ -336,10 +310,14 @@ class Encoder(EncoderParameters, TransformerMixin, VersionedEstimator):
             raise ValueError("X has no rows, or every row's weight is zero.")
         listed = self._listed_columns(list(statistics.columns))
         references = self._references(list(statistics.columns))
-        if numeric := [name for name in references if not isinstance(statistics.columns[name], LevelCounts)]:
+        terms = self._wanted_terms(list(statistics.columns))
+        unbinned = [name for name in references if name not in terms.bins]
+        if numeric := [name for name in unbinned if not isinstance(statistics.columns[name], LevelCounts)]:
             raise ValueError(f"reference names {listing(numeric)}, which X does not hold as categories.")
         min_rows = self._min_rows(statistics.n_rows)
-        options = LayoutOptions(min_rows, listed, references, drop_reference, self.missing == "indicator")
+        options = LayoutOptions(
+            min_rows, listed, references, drop_reference, self.missing == "indicator", terms
+        )
         return learn_layout(
             statistics, options, refuses_missing=columns is None, is_first_batch=is_first_batch
         )
@@ -353,15 +331,13 @@ class Encoder(EncoderParameters, TransformerMixin, VersionedEstimator):
             self.feature_names_in_ = np.array(layout.names, dtype=object)
         elif hasattr(self, "feature_names_in_"):
             del self.feature_names_in_
-        self.source_ = np.repeat(np.arange(len(layout.names)), layout.widths)
+        self.source_ = np.repeat(np.arange(len(layout.widths)), layout.widths)
         self.is_level_ = np.ones(layout.width, dtype=bool)
         self.is_level_[layout.number_outputs] = False
+        for term, start in layout.built:
+            n_outputs = term.n_functions if isinstance(term, Spline) else term.width
+            self.is_level_[start : start + n_outputs] = is_factor(term)
         return self
-
-    def _fitted_layout(self) -> Layout:
-        if not hasattr(self, "_layout"):
-            raise NotFittedError("This Encoder is not fitted yet. Call `fit` first.")
-        return self._layout
 
     def _match_columns(self, frame: Any) -> tuple[Table, list[int]]:
         """Return the table, and the position in it of each training column."""
@@ -372,9 +348,13 @@ class Encoder(EncoderParameters, TransformerMixin, VersionedEstimator):
     def _columns(self, table: Table, positions: list[int]) -> Columns:
         """Read the training columns from these positions of the table."""
         layout = self._layout
-        categorical = {feature.name for feature, _ in layout.categorical}
+        categorical = set(layout.names).difference(layout.number_names)
         by_name = dict(zip(layout.names, positions, strict=True))
         return read_columns(table, by_name, categorical, layout.rounds_decimals)
+
+    def coded(self, frame: Any) -> tuple[Layout, CodedColumns]:
+        """Return the layout, and a table's columns matched to it."""
+        return self._fitted_layout(), self._code(*self._match_columns(frame))
 
     def _code(self, table: Table, positions: list[int]) -> CodedColumns:
         """Read and code the training columns, and report any unseen levels."""

@@ -4,9 +4,10 @@ The fields of these classes are keys in model files and pickles, so their names 
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from itertools import count, repeat
+from typing import Any
 
 import numpy as np
 
@@ -141,7 +142,7 @@ def with_new_levels(
         in_declared_order = sorted(levels, key=lambda level: rank.get(level, len(rank)))
         if [level for level in in_declared_order if level in known] == feature.levels:
             levels = in_declared_order
-    extended = Categorical(feature.name, levels, feature.rare, feature.reference, [])
+    extended = replace(feature, levels=levels, shares=[])
     if not (declared or feature.rare):  # copying the look-up table is far quicker than building it
         vars(extended)["code_of"] = known | {
             level: code for code, level in enumerate(new, len(feature.levels))
@@ -160,9 +161,9 @@ def with_new_levels(
     return extended
 
 
-def positions_within(earlier: Numeric | Categorical, extended: Numeric | Categorical) -> np.ndarray:
+def positions_within(earlier: Any, extended: Any) -> np.ndarray:
     """Return the offsets of a feature's output columns among those of its extension."""
-    if earlier is extended or isinstance(earlier, Numeric) or isinstance(extended, Numeric):
+    if earlier is extended or not isinstance(earlier, Categorical):
         return np.arange(earlier.width)
     if not earlier.rare and extended.levels[: earlier.width] == earlier.levels:
         return np.arange(earlier.width)

@@ -1,32 +1,41 @@
-"""Applying a fitted encoding: from a table's columns to a matrix, or from one row straight to margins."""
+"""Applying a fitted encoding: from a table's columns to a matrix."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import accumulate, repeat
+from operator import attrgetter
 from typing import Any, Self
 
 import numpy as np
 
 from fastlogreg.caching import cached_property
 from fastlogreg.deferred import sp
-from fastlogreg.design.encoded_table import REFERENCE, EncodedTable, Factor, Numbers
-from fastlogreg.frames.columns import Columns, Level, Name, as_level, with_training_types
+from fastlogreg.design.encoded_table import EncodedTable, Factor, Numbers
+from fastlogreg.frames.columns import Columns, Level, Name, with_training_types, without_numbers
+from fastlogreg.frames.curves import Binned, Spline
 from fastlogreg.frames.features import UNSEEN, Categorical, Numeric
+from fastlogreg.frames.interactions import (
+    LARGEST_WIDTH,
+    MOST_AVERAGED_LEVELS,
+    Feature,
+    Interaction,
+    factor_of,
+    is_factor,
+)
 from fastlogreg.frames.number_columns import chunks_of, column_of
-from fastlogreg.frames.output_names import OutputKey, output_names
 from fastlogreg.frames.statistics import count_codes
+from fastlogreg.frames.term_names import names_of_outputs
 from fastlogreg.kernels.tasks import extremes
 from fastlogreg.messages import RowError, listing
 
 # The matrix is dense up to this many columns, or while at least half of its cells are stored anyway.
 _DENSE_WIDTH = 32
-# In a matrix, an unseen level costs a stored value per level. Past this many levels it is left as zeros.
-_MAX_AVERAGED_LEVELS = 128
-_NUMBER_TYPES = frozenset({float, int, bool, *(np.dtype(code).type for code in "?bBhHiIlLqQefd")})
-_LEVEL_TYPES = _NUMBER_TYPES | {str, type(None)}
+ALL = slice(None)
+# A fit builds the outputs of splines, and of interactions with a number. They may have this many cells: 4 GB.
+_MOST_BUILT_CELLS = 2**29
 
 # By column: how many rows have an unseen level, and which levels.
 # A missing number counts as the level None, if its column had none in training.
@@ -37,66 +46,138 @@ Unseen = dict[Name, tuple[int, list[Level]]]
 class CodedColumns:
     """Holds a table's columns, with their levels matched to those of training."""
 
-    columns: Columns
+    columns: Columns  # whose numbers are those of the `Numeric` features, and whose factors include bins
     levels: dict[Name, np.ndarray]  # for each code: an offset into its column's outputs, REFERENCE or UNSEEN
     unseen: Unseen
+    spline_values: dict[Name, np.ndarray]
 
-    def row_levels(self, name: Name) -> np.ndarray:
-        return self.levels[name].take(self.columns.factors[name][0])
+    def row_levels(self, name: Name, rows: slice = ALL) -> np.ndarray:
+        return self.levels[name].take(self.columns.factors[name][0][rows])
+
+    def raw_values(self, feature: Numeric | Spline) -> np.ndarray:
+        if isinstance(feature, Spline):
+            return self.spline_values[feature.name]
+        return column_of(self.columns.numbers, self.columns.numeric.index(feature.name))
+
+    def values(self, feature: Feature, rows: slice = ALL) -> np.ndarray:
+        """Return a category's `row_levels`, or a column's numbers with the missing ones filled in."""
+        if isinstance(feature, Categorical):
+            return self.row_levels(feature.name, rows)
+        values = self.raw_values(feature)[rows].astype(np.float64)
+        return values if feature.fill is None else np.where(np.isnan(values), feature.fill, values)
+
+    def outputs(self, term: Numeric | Spline | Interaction, rows: slice = ALL) -> Any:
+        """Return one term's rows × outputs. They are CSR for an interaction."""
+        if isinstance(term, Interaction):
+            return term.matrix([self.values(member, rows) for member in term.members])
+        values = self.values(term, rows)
+        outputs = term.functions(values) if isinstance(term, Spline) else values[:, None]
+        return np.column_stack([outputs, np.isnan(self.raw_values(term)[rows])]) if term.flagged else outputs
 
 
 class Layout:
-    """Places each feature's output columns, in input order. Pickles of 0.2.0 hold these attributes."""
+    """Places each term's output columns: a feature for each input column in order, and then interactions.
 
-    def __init__(self, features: Sequence[Numeric | Categorical], rounds_decimals: bool = False) -> None:
+    Pickles of 0.2.0 hold the attributes that have no default here.
+    """
+
+    interactions: Sequence[Interaction] = ()
+    curves: Sequence[Spline | Binned] = ()
+    built: Sequence[tuple[Spline | Interaction, int]] = ()  # the terms whose outputs must be computed
+
+    def __init__(
+        self,
+        features: Sequence[Feature],
+        rounds_decimals: bool = False,
+        interactions: Sequence[Sequence[Name]] = (),
+    ) -> None:
         self.features = list(features)
         self.rounds_decimals = rounds_decimals  # whether decimal levels were learned as their nearest floats
         self.names = [feature.name for feature in features]
-        self.widths = [feature.width for feature in features]
-        *self.starts, self.width = accumulate(self.widths, initial=0)  # each feature's first output column
-        placed = list(zip(features, self.starts, strict=True))
+        by_name = dict(zip(self.names, features, strict=True)) if interactions else {}
+        self.interactions = [Interaction([by_name[name] for name in names]) for names in interactions]
+        self.widths = [term.width for term in self.terms]
+        *self.starts, self.width = accumulate(self.widths, initial=0)  # each term's first output column
+        for names, interaction in zip(interactions, self.interactions, strict=True):
+            if interaction.width > LARGEST_WIDTH:
+                raise ValueError(
+                    f"The interaction of {listing(names)} would have {interaction.width:,} coefficients, but "
+                    f"the limit is {LARGEST_WIDTH:,}. Pool levels with min_frequency."
+                )
+        placed = list(zip(self.terms, self.starts, strict=True))
         self.numeric = [(f, start) for f, start in placed if isinstance(f, Numeric)]
         self.categorical = [(f, start) for f, start in placed if isinstance(f, Categorical)]
+        self.built = [(term, start) for term, start in placed if isinstance(term, Spline | Interaction)]
+        self.curves = [feature for feature in features if isinstance(feature, Spline | Binned)]
         self.number_outputs = np.array([start for _, start in self.numeric], dtype=np.intp)
-        self.cells_per_row = sum(f.width if isinstance(f, Numeric) else min(f.width, 1) for f in features)
-        self.is_plain = self.width == len(self.numeric)  # no levels and no flags
+        self.cells_per_row = sum(min(term.width, 1) if is_factor(term) else term.width for term in self.terms)
+        self.is_plain = self.width == len(self.numeric) and not self.has_terms  # no levels and no flags
         self.is_dense = self.width <= max(_DENSE_WIDTH, 2 * self.cells_per_row)
+
+    @property
+    def terms(self) -> list[Feature | Interaction]:
+        return [*self.features, *self.interactions]
+
+    @property
+    def has_terms(self) -> bool:
+        """This tells whether there are splines, bins or interactions."""
+        return bool(self.curves or self.interactions)
+
+    @property
+    def interaction_columns(self) -> list[list[Name]]:
+        return [[member.name for member in interaction.members] for interaction in self.interactions]
+
+    @cached_property
+    def number_features(self) -> list[Feature]:
+        """These are the features of the columns that are read as numbers."""
+        return [f for f in self.features if isinstance(f, Binned) or not isinstance(f, Categorical)]
+
+    @cached_property
+    def number_names(self) -> list[Name]:
+        return [feature.name for feature in self.number_features]
 
     def to_state(self) -> dict[str, Any]:
         """Return the layout as plain values."""
         columns = [{field.name: getattr(f, field.name) for field in fields(f)} for f in self.features]
-        return {"columns": columns, "rounds_decimals": self.rounds_decimals}
+        return {
+            "columns": columns,
+            "rounds_decimals": self.rounds_decimals,
+            "interactions": self.interaction_columns,
+        }
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
-        features = [Categorical(**c) if "levels" in c else Numeric(**c) for c in state["columns"]]
-        return cls(features, state["rounds_decimals"])
+        def feature_from(column: Mapping[str, Any]) -> Feature:
+            kinds = {"edges": Binned, "levels": Categorical, "knots": Spline, "name": Numeric}
+            return next(kind for key, kind in kinds.items() if key in column)(**column)
 
-    def output_keys(self) -> list[OutputKey]:
-        return [key for feature in self.features for key in feature.output_keys()]
-
-    def names_from(self, input_names: Sequence[Any]) -> list[str]:
-        """Return the names of the output columns, followed by those of the reference levels."""
-        prefixes = [name if isinstance(name, str) else f"x{j}" for j, name in enumerate(input_names)]
-        references = [feature.reference_key() for feature, _ in self.categorical if feature.reference]
-        return output_names(self.output_keys() + references, dict(zip(self.names, prefixes, strict=True)))
+        return cls(
+            list(map(feature_from, state["columns"])), state["rounds_decimals"], state.get("interactions", ())
+        )
 
     @cached_property
     def output_names(self) -> list[str]:
-        """These are the names that follow from the training columns' own."""
-        return self.names_from(self.names)
+        """These are `names_of_outputs` for the training columns' own names."""
+        return names_of_outputs(self.features, self.interactions, self.names)
 
     def code(self, columns: Columns) -> CodedColumns:
         """Look up each level's training code by its value. Refuse missing numbers that cannot be filled."""
-        columns = with_training_types(columns, [feature.name for feature, _ in self.numeric])
+        columns = with_training_types(columns, self.number_names)
         unseen: Unseen = {}
         for j in columns.with_missing:
-            feature = self.numeric[j][0]
-            if not feature.flagged:
+            feature = self.number_features[j]
+            if not (isinstance(feature, Categorical) or feature.flagged):
                 is_missing = np.isnan(column_of(columns.numbers, j))
                 if feature.fill is None:
                     raise missing_value_error(feature.name, int(is_missing.sum()), int(is_missing.argmax()))
                 unseen[feature.name] = int(is_missing.sum()), [None]
+        spline_values: dict[Name, np.ndarray] = {}
+        if self.curves:
+            columns, spline_values = without_numbers(columns, [curve.name for curve in self.curves])
+            bins = {
+                f.name: f.as_factor(spline_values.pop(f.name)) for f in self.curves if isinstance(f, Binned)
+            }
+            columns = replace(columns, factors=columns.factors | bins)
         lookups = {}
         for category, _ in self.categorical:
             codes, levels = columns.factors[category.name]
@@ -112,10 +193,10 @@ class Layout:
                 unseen_levels = list(dict.fromkeys(levels[k] for k in np.flatnonzero(rows).tolist()))
                 if unseen_levels:
                     unseen[category.name] = int(rows.sum()), unseen_levels
-        return CodedColumns(columns, lookups, unseen)
+        return CodedColumns(columns, lookups, unseen, spline_values)
 
-    def table(self, coded: CodedColumns) -> EncodedTable:
-        """Describe the encoded rows without copying them. An unseen level is all zeros."""
+    def table(self, coded: CodedColumns, with_interactions: bool = True) -> EncodedTable:
+        """Describe the encoded rows, copying only terms that must be built. An unseen level is all zeros."""
         columns = coded.columns
         numbers = []
         for j, (feature, start) in enumerate(self.numeric):
@@ -128,7 +209,24 @@ class Layout:
             for feature, start in self.categorical
             if feature.width
         ]
-        return EncodedTable((len(columns.numbers), self.width), numbers, factors)
+        n_rows = len(columns.numbers)
+        built = [(term, start) for term, start in self.built if with_interactions or isinstance(term, Spline)]
+        if (
+            n_cells := n_rows * sum(term.width for term, _ in built if not is_factor(term))
+        ) > _MOST_BUILT_CELLS:
+            raise ValueError(
+                f"The splines and the interactions with numbers would have {n_cells:,} cells, but the limit "
+                f"is {_MOST_BUILT_CELLS:,}. Pool levels with min_frequency, or use fit_batches."
+            )
+        for term, start in built:
+            outputs = coded.outputs(term)
+            if not is_factor(term):
+                block = outputs.toarray("F") if isinstance(term, Interaction) else np.asfortranarray(outputs)
+                numbers += [Numbers(start + k, [column]) for k, column in enumerate(block.T)]
+            elif term.width:
+                factors.append(factor_of(outputs, start))
+        numbers.sort(key=attrgetter("column"))
+        return EncodedTable((n_rows, self.width), numbers, factors)
 
     def for_fit(self, coded: CodedColumns) -> np.ndarray | EncodedTable:
         """Return the `table`, or the block of numbers if that is all there is."""
@@ -149,10 +247,13 @@ class Layout:
         """Return the encoded rows. Whether they are dense or sparse depends on the layout alone."""
         if self.is_plain:
             return self.filled_numbers(coded.columns)
-        table = self.table(coded)
+        table = self.table(coded, with_interactions=False)
         matrix = table.toarray() if self.is_dense else table.tocsr()
+        if self.interactions:
+            before = sp.csr_array((table.shape[0], self.starts[len(self.features)]))
+            matrix = matrix + sp.hstack([before, *map(coded.outputs, self.interactions)], format="csr")
         with_unseen = [(f, start) for f, start in self.categorical if f.name in coded.unseen]
-        averaged = [(f, start) for f, start in with_unseen if f.width <= _MAX_AVERAGED_LEVELS]
+        averaged = [(f, start) for f, start in with_unseen if f.width <= MOST_AVERAGED_LEVELS]
         if not averaged:
             return matrix
         is_unseen = sp.csr_array(np.column_stack([coded.row_levels(f.name) == UNSEEN for f, _ in averaged]))
@@ -161,45 +262,9 @@ class Layout:
             averages[[i], start : start + feature.width] = feature.average
         return matrix + (is_unseen @ averages.tocsr()).sorted_indices()
 
-    def row_margins(self, row: Sequence[Any], coef: np.ndarray, unseen: Unseen) -> np.ndarray | None:
-        """Return the margins of one row of Python values, and add its unseen levels to `unseen`.
-
-        Return None if a value is invalid or of an unusual type, so that the caller falls back to `code`.
-        """
-        outputs = []
-        values = []
-        averaged = []
-        for feature, start, value in zip(self.features, self.starts, row, strict=True):
-            if isinstance(feature, Numeric):
-                if value is not None and type(value) not in _NUMBER_TYPES:
-                    return None
-                if value is None or not math.isfinite(value):
-                    if feature.fill is None or (value is not None and math.isinf(value)):
-                        return None
-                    value = feature.fill
-                    if feature.flagged:
-                        outputs.append(start + 1)
-                        values.append(1.0)
-                    else:
-                        _add_unseen(unseen, feature.name, None)
-                outputs.append(start)
-                values.append(float(value))
-                continue
-            if type(value) not in _LEVEL_TYPES:
-                return None
-            level = value if type(value) is str else as_level(value)
-            if (code := feature.code_of.get(level, UNSEEN)) == UNSEEN:
-                _add_unseen(unseen, feature.name, level)
-                averaged.append(np.einsum("kj,j->k", coef[:, start : start + feature.width], feature.average))
-            elif code != REFERENCE:
-                outputs.append(start + code)
-                values.append(1.0)
-        margins = coef.take(outputs, axis=1).dot(values)
-        return sum(averaged, margins) if averaged else margins
-
     def describe_unseen(self, unseen: Unseen, is_error: bool) -> str:
         """Return the message that lists the unseen levels, and the missing numbers that were not expected."""
-        numeric = {feature.name for feature, _ in self.numeric}
+        numeric = {feature.name for feature in self.features if not isinstance(feature, Categorical)}
         in_levels = []
         in_numbers = []
         for name, (rows, levels) in unseen.items():
@@ -216,12 +281,6 @@ class Layout:
                 opening = f"X has {fault}" if is_error else f"{fault.capitalize()} count as {stand_in}"
                 sentences.append(f"{opening}. {'; '.join(found)}.")
         return " ".join(sentences)
-
-
-def _add_unseen(unseen: Unseen, name: Name, level: Level) -> None:
-    """Count one more row that has an unseen level."""
-    count, levels = unseen.get(name, (0, []))
-    unseen[name] = count + 1, levels if level in levels else [*levels, level]
 
 
 def missing_value_error(name: Name, count: int, row: int | None = None) -> ValueError:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from enum import Enum
+from typing import NamedTuple
 
 from fastlogreg.frames.columns import Level, Name
 
@@ -14,8 +15,14 @@ class Role(Enum):
     RARE = "rare"  # the pooled rare levels
 
 
+class Knot(NamedTuple):
+    """Marks one function of a spline."""
+
+    number: int
+
+
 # An output column: its input column, and what it stands for. None stands for missing values.
-OutputKey = tuple[Name, Level | Role]
+OutputKey = tuple[Name, Level | Role | Knot]
 
 _MISSING = "<missing>"
 _RARE = "<rare>"
@@ -49,7 +56,9 @@ def output_names(keys: Sequence[OutputKey], prefixes: Mapping[Name, str]) -> lis
     return names
 
 
-def _name(prefix: str, level: Level | Role) -> str:
+def _name(prefix: str, level: Level | Role | Knot) -> str:
+    if isinstance(level, Knot):
+        return f"spline({prefix})[{level.number}]"
     if isinstance(level, str):
         return f"{prefix}={level!r}" if level in (_MISSING, _RARE) else f"{prefix}={level}"
     if level is Role.VALUE:

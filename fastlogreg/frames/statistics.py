@@ -9,6 +9,7 @@ import numpy as np
 from fastlogreg import kernels
 from fastlogreg.design.matrix import NO_WEIGHTS, read_only
 from fastlogreg.frames.columns import Columns, Level, Name
+from fastlogreg.frames.distribution import Distribution
 from fastlogreg.frames.number_columns import column_of, weighted_sums
 from fastlogreg.frames.readers.base_table import Factors
 from fastlogreg.inputs.arrays import check_weights
@@ -29,6 +30,7 @@ class NumericSums:
     weight: float  # of the rows that have a value
     n_missing: int
     missing_weight: float
+    distribution: Distribution | None = None  # only if the column is to have a spline or bins
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ def _merge(
             a.weight + b.weight,
             a.n_missing + b.n_missing,
             a.missing_weight + b.missing_weight,
+            a.distribution + b.distribution if a.distribution and b.distribution else None,
         )
     a = _as_level_counts(name, a)
     b = _as_level_counts(name, b)

@@ -217,7 +217,7 @@ def each_column(check: Any, *tables: Any) -> list[Any]:
         try:
             answers.append(check(*((c.toarray() if is_sparse_matrix(c) else c)[:, 0] for c in columns)))
         except RowError as error:
-            raise error.within(f"In column {k}: " if n_columns > 1 else "", 0) from None
+            raise error.within(f"In the column at position {k}: " if n_columns > 1 else "", 0) from None
     return answers
 
 
@@ -258,8 +258,8 @@ def checked_labels(table: Any) -> tuple[np.ndarray, Any]:
     codes = codes.reshape(table.shape, order=order)
     if len(classes) > 2:
         raise ValueError(
-            f"Each model of fit_many has the same two classes, but y holds {listing(classes.tolist())}. "
-            "For one model per class, use OneVsRestClassifier. For counts, pass `trials`."
+            f"The models must all have the same two classes, but y holds {listing(classes.tolist())}. "
+            "For a model for each class, give OneVsRestClassifier a single column of labels."
         )
     if len(classes) == 2:
         warn_of_misspellings(classes)

@@ -13,7 +13,7 @@ from fastlogreg.inputs.many_outcomes import check_many
 from fastlogreg.kernels.blas import serial_blas
 from fastlogreg.kernels.tasks import using_threads
 from fastlogreg.many.family import Family
-from fastlogreg.many.grouping import split_off_column
+from fastlogreg.many.grouping import split_off_groups
 from fastlogreg.many.models import ManyModels, unfitted_copy
 from fastlogreg.many.routes import fit_all
 from fastlogreg.messages import listing, warn
@@ -48,8 +48,8 @@ def fit_many(
     X : array, sparse matrix or data frame of shape (n_samples, n_features)
     y : array, sparse matrix or data frame of shape (n_samples,) or (n_samples, n_models)
         The same two labels throughout, or counts of successes if `trials` is given.
-    by : array of shape (n_samples,) or str, default=None
-        Each row's group. A string names a column of X, which is then not a feature.
+    by : array of shape (n_samples,), or the names of one or more columns of X, default=None
+        Each row's group. Columns that it names are removed from X first.
     sample_weight, trials : of shape (n_samples,) or (n_samples, n_models), default=None
     offset : array of shape (n_samples,), default=None
 
@@ -76,7 +76,7 @@ def fit_keyed(
     template = unfitted_copy(model)
     settings = template._settings()
     with serial_blas(), using_threads(model.n_jobs):
-        X, by = split_off_column(X, by)
+        X, by = split_off_groups(X, by)
         outcomes = check_many(X, y, by, sample_weight, offset, trials, model.class_weight)
         family = Family.of(X, outcomes if keys is None else replace(outcomes, keys=keys), settings)
         with progress_counter(len(outcomes.keys), model.verbose) as count:

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Iterator, Mapping
 from copy import copy, deepcopy
+from datetime import date
+from numbers import Number
 from typing import Any, Self
 
 import numpy as np
@@ -21,7 +23,7 @@ from fastlogreg.inputs.alignment import misalignment
 from fastlogreg.inputs.containers import refuse_dask
 from fastlogreg.kernels.arguments import MARGINS
 from fastlogreg.kernels.tasks import by_rows, using_threads
-from fastlogreg.many.grouping import model_of_each_row, plain_key, split_off_column
+from fastlogreg.many.grouping import as_keys, model_of_each_row, plain_key, split_off_groups
 from fastlogreg.messages import warn
 from fastlogreg.pickling import FORMAT_VERSION, VERSION_KEY, public, without_version
 from fastlogreg.storage import model_file
@@ -81,7 +83,7 @@ class ManyModels(LinearModel, Mapping[Any, LogisticRegression]):
         return len(self.keys_)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.keys_ if self.keys_.dtype.kind in "mM" else self.keys_.tolist())
+        return iter(as_keys(self.keys_))
 
     def __contains__(self, key: Any) -> bool:
         return plain_key(key) in self._positions
@@ -122,7 +124,7 @@ class ManyModels(LinearModel, Mapping[Any, LogisticRegression]):
             return margins if offsets is None else np.add(margins, offsets.T, out=margins)
         if warning := misalignment(("X", "by"), (X, by)):
             warn(warning)
-        X, by = split_off_column(X, by)
+        X, by = split_off_groups(X, by)
         X, coef, intercept, offsets = self._scoring(X, offset, n_offsets=1)
         with using_threads(self.n_jobs):
             models = model_of_each_row(by, X.shape[0], self._positions)
@@ -157,6 +159,8 @@ class ManyModels(LinearModel, Mapping[Any, LogisticRegression]):
             figures |= {unused_name(f"std_err({name})", figures): values for name, values in errors}
         key = unused_name("key", figures)
         keys = self.keys_.tolist() if self.keys_.dtype.kind in "OU" else self.keys_
+        if backend != "pandas" and not all(isinstance(own, str | Number | date | np.generic) for own in keys):
+            keys = list(map(str, keys))  # as for tuples, and pandas' periods and intervals
         columns = {key: keys, unused_name("status", figures): self.status_.tolist()} | figures
         frame = nw.from_dict(columns, backend=backend)  # type: ignore[arg-type]
         return nw.maybe_set_index(frame, key).to_native()

@@ -25,8 +25,8 @@ class OneVsRestClassifier(ClassifierMixin, VersionedEstimator):
 
     Parameters
     ----------
-    estimator : LogisticRegression, default=None
-        None means `LogisticRegression()`.
+    estimator : LogisticRegression
+        In its `class_weight`, 1 stands for the class or label, and 0 for the rest.
     n_jobs : int, default=None
     verbose : int, default=0
         If they are given, these replace the estimator's.
@@ -39,21 +39,23 @@ class OneVsRestClassifier(ClassifierMixin, VersionedEstimator):
     classes_, n_classes_, multilabel_, feature_names_in_, n_features_in_
     """
 
-    def __init__(
-        self, estimator: LogisticRegression | None = None, *, n_jobs: int | None = None, verbose: int = 0
-    ) -> None:
+    def __init__(self, estimator: LogisticRegression, *, n_jobs: int | None = None, verbose: int = 0) -> None:
         self.estimator = estimator
         self.n_jobs = n_jobs
         self.verbose = verbose
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to labels of shape (n_samples,), or to a dense or sparse 0/1 matrix with a column for each."""
-        model = unfitted_copy(LogisticRegression() if self.estimator is None else self.estimator)
+        model = unfitted_copy(self.estimator)
         model.n_jobs = model.n_jobs if self.n_jobs is None else self.n_jobs
         model.verbose = self.verbose or model.verbose
         refuse_dask(X, "OneVsRestClassifier", "Load it first.")
         shape = y.shape if hasattr(y, "shape") else np.shape(np.asarray(y, object))
         is_multilabel = len(shape) == 2 and (shape[1] > 1 or is_sparse_matrix(y))
+        if len(shape) == 1 and shape[0] and isinstance(y, list) and isinstance(y[0], list | tuple | set):
+            raise ValueError(
+                "y holds a list of labels for each row. Pass a 0/1 matrix, as from MultiLabelBinarizer."
+            )
         if is_multilabel:
             classes = np.arange(shape[1])
             models = fit_keyed(model, X, y, sample_weight=sample_weight)
@@ -130,7 +132,7 @@ class OneVsRestClassifier(ClassifierMixin, VersionedEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags = (self.estimator or LogisticRegression()).__sklearn_tags__().input_tags
+        tags.input_tags = self.estimator.__sklearn_tags__().input_tags
         tags.classifier_tags.multi_label = True
         return tags
 

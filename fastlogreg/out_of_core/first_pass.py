@@ -9,7 +9,7 @@ import numpy as np
 
 from fastlogreg.frames.columns import Columns
 from fastlogreg.frames.layout import missing_value_error
-from fastlogreg.frames.statistics import ColumnStatistics, compute_statistics
+from fastlogreg.frames.statistics import ColumnStatistics
 from fastlogreg.inputs.arrays import check_matrix, check_offsets
 from fastlogreg.inputs.classes import check_class_totals
 from fastlogreg.inputs.counts import CountEvidence
@@ -66,10 +66,10 @@ def summarise_batch(reading: Reading, sample_fraction: float, batch: RawBatch) -
     check_size(columns.numbers.shape, len(classes))
     statistics = None
     if checked.names and not reading.learned:
-        imputes = reading.new_encoder().missing != "error"
-        if not imputes:
-            refuse_missing_values(columns)
-        statistics = compute_statistics(columns, checked.names, weights, with_sums=imputes)
+        encoder = reading.new_encoder()
+        if encoder.missing == "error":
+            refuse_missing_values(columns, encoder.binned_columns(checked.names))
+        statistics = encoder.statistics_of(columns, checked.names, weights)
     totals = np.tile(class_totals_of(labels, np.empty(0), len(classes)), (3, 1))
     if weights is not None:
         totals[:2] = [class_totals_of(labels, w, len(classes)) for w in (weights, np.sign(weights))]
@@ -91,11 +91,11 @@ def summarise_batch(reading: Reading, sample_fraction: float, batch: RawBatch) -
     )
 
 
-def refuse_missing_values(columns: Columns) -> None:
+def refuse_missing_values(columns: Columns, binned: list[Any]) -> None:
     """Raise ValueError if a numeric column is partly missing. A wholly missing one may be a text column."""
     for j in columns.with_missing:
         is_missing = np.isnan(columns.numbers[:, j])
-        if not is_missing.all():
+        if not (is_missing.all() or columns.numeric[j] in binned):
             raise missing_value_error(columns.numeric[j], int(is_missing.sum()), int(is_missing.argmax()))
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from fastlogreg.deferred import is_sparse_matrix, sp
 from fastlogreg.design.wide_zeros import scattered
 from fastlogreg.frames.encoder import Encoder
+from fastlogreg.frames.parameters import DICT_PARAMETERS
 from fastlogreg.storage.array_members import count_entries, has_zero_width, read_array
 from fastlogreg.storage.migrations import ENCODER_DEFAULTS
 
@@ -169,7 +170,7 @@ def put_together(tag: str, parts: Any, in_order: bool) -> Any:
         case "dict", list():
             return [item for _, item in parts] if in_order else dict_of(parts)
         case "encoder", [{"params": dict(params)} as state]:
-            params["reference"] = params["reference"] and dict_of(params["reference"])
+            params.update({name: dict_of(params[name]) for name in DICT_PARAMETERS if params.get(name)})
             return Encoder.from_state(ENCODER_DEFAULTS | state)
         case "random_state", [{"state": {"key": key, "pos": int(position)}, "has_gauss": int()}] if (
             are_numeric([key]) and 0 <= position <= 624  # NumPy does not check this index into the key
