@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,7 +9,9 @@ import pytest
 import scipy.sparse as sp
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
+from scipy.special import expit
 from sklearn import calibration, linear_model, metrics
+from statsmodels.stats.proportion import proportion_confint
 
 from fastlogreg import LogisticRegression, LogisticRegressionCV, plot, regularization_path
 
@@ -74,26 +77,71 @@ def test_coefficient_path(ax, storage):
 
 def test_cv_curve(ax):
     scores = np.array([[[-3.0, -1]], [[-5, -2]]])
-    model = SimpleNamespace(Cs_=np.array([0.1, 1]), l1_ratios_=[0.5], C_=1.0, scores_=scores)
+    model = SimpleNamespace(Cs_=np.array([0.1, 1]), l1_ratios_=[0.5], C_=1.0, scores_=scores, scoring="f1")
     assert plot.cv_curve(model, ax=ax) is ax
+    assert "f1" in ax.get_ylabel()
     assert_allclose(ax.lines[0].get_ydata(), [-4, -1.5])
     assert set(ax.collections[0].get_paths()[0].vertices[:, 1]) == {-5, -3, -2, -1}
     assert legend(ax) == ["l1_ratio = 0.5", "chosen C = 1"]
 
 
-@pytest.mark.parametrize("coef", [[9, 1, np.nan], [[9, 1, np.nan], [9, 2, np.nan]]])
-def test_odds_ratios(ax, coef):
-    coef = np.array(coef)
-    summary = SimpleNamespace(
-        names=["intercept", *AWKWARD],
-        odds_ratio=np.exp(coef),
-        classes=["base", "b", "c"][: coef.ndim + 1],
-        conf_int=lambda level: np.stack([coef - level, coef + level], axis=-1),
+def summary_of(n_classes=2, size=1.0):
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({AWKWARD[0]: rng.normal(size=900) / size, "kind": rng.choice(AWKWARD, 900), "none": 0.0})
+    y = pd.Series(
+        (X[AWKWARD[0]] * size + rng.logistic(size=900) > 0) * rng.integers(1, n_classes, 900), name="$ill"
     )
-    assert plot.odds_ratios(summary, level=0.5, ax=ax) is ax
-    assert_allclose(ax.collections[0].get_segments()[0][:, 0], np.exp([0.5, 1.5]))
-    assert [text.get_text() for text in ax.get_yticklabels()] == [AWKWARD[0], f"{AWKWARD[1]} (not estimable)"]
-    assert coef.ndim == 1 or legend(ax) == ["b", "c"]
+    return LogisticRegression(penalty=None).fit(X, y).summary(X, y), X
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_odds_ratios(ax, n_classes):
+    summary, _ = summary_of(n_classes)
+    assert plot.odds_ratios(summary, level=0.5, per={AWKWARD[0]: 2}, ax=ax) is ax
+    interval = np.exp(2 * summary.conf_int(0.5).reshape(-1, 2)[1])
+    assert_allclose(ax.collections[0].get_segments()[0][:, 0], interval)
+    levels = [f"kind={level}" for level in sorted(AWKWARD)]
+    assert [text.get_text() for text in ax.get_yticklabels()] == [f"{AWKWARD[0]}, per 2", *levels, "none"]
+    figures = [text.get_text() for text in ax.child_axes[0].get_yticklabels()]
+    assert f"{interval[1]:#.3g})" in figures[0] and figures[1:4:2] == ["reference", "not estimable (aliased)"]
+    assert "$ill = " in ax.get_title()
+    assert n_classes == 2 or legend(ax) == ["1", "2"]
+
+
+@pytest.mark.parametrize("size", [1e-3, 0.3, 1, 4, 12, 60])
+def test_the_ticks_of_odds_ratios_do_not_collide(size):
+    X = summary_of(size=size)[1][[AWKWARD[0]]]
+    y = X[AWKWARD[0]] * size + np.random.default_rng(1).logistic(size=900) > 0
+    ax = plot.odds_ratios(LogisticRegression(penalty=None).fit(X, y).summary(X, y))
+    ax.figure.canvas.draw()
+    boxes = [text.get_window_extent() for text in ax.get_xticklabels()]
+    assert len(boxes) > 1 and all(left.x1 < right.x0 for left, right in pairwise(boxes))
+
+
+def test_an_effect_of_one_row_has_its_prediction_interval(ax):
+    summary, X = summary_of()
+    assert plot.effect(summary, X[:1], "kind", level=0.8, ax=ax) is ax
+    expected = summary.predict_interval(X.iloc[[0, 0]].assign(kind=sorted(AWKWARD)), 0.8)
+    assert_allclose([segment[:, 1] for segment in ax.collections[0].get_segments()], expected)
+    assert [text.get_text() for text in ax.get_xticklabels()] == sorted(AWKWARD)
+    ax.clear()
+    value, mean = plot.effect(summary, X, AWKWARD[0], ax=ax).lines[0].get_xydata()[-1]
+    margins = summary.coef[0] + summary.coef[1] * value + summary.coef[2] * (X.kind == max(AWKWARD))
+    assert_allclose([value, mean], [X[AWKWARD[0]].max(), expit(margins).mean()])
+    with pytest.raises(ValueError, match="no column 'height'"):
+        plot.effect(summary, X, "height")
+
+
+def test_calibration_has_wilson_intervals(ax):
+    plot.calibration_curve([1] * 3 + [0] * 17, [0.2] * 20, sample_weight=[5] * 20, ax=ax)
+    assert_allclose(
+        ax.collections[0].get_segments()[0][:, 1], proportion_confint(3, 20, method="wilson"), rtol=1e-6
+    )
+
+
+def test_a_path_names_what_enters_first(ax):
+    path = SimpleNamespace(Cs=[1, 0.1], coefs=np.array([[9, 1.0], [0, 0.5]]), coef_names=["large", "early"])
+    assert legend(plot.coefficient_path(path, ax=ax)) == ["early", "large"]
 
 
 def test_loss_history(ax):

@@ -1,5 +1,7 @@
 import pickle
+import re
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -160,6 +162,21 @@ def test_to_sklearn_through_onnx(classes):
     labels, probabilities = session.run(None, {"X": rows})
     assert_array_equal(labels, model.predict(X))
     assert_allclose(probabilities, model.predict_proba(X), atol=1e-6)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_manuals_onnx_recipe_takes_sparse_encodings_and_unix_times(classes):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    page = (Path(__file__).parents[1] / "docs/scikit-learn.md").read_text(encoding="utf-8")
+    recipe = {"np": np}
+    exec(re.search(r"```py\n(import scipy.sparse.*?)```", page, re.DOTALL)[1], recipe)
+    numbers, labels = make_data(600, 1, classes)
+    frame = pd.DataFrame({"time": 1.7e9 + 300 * numbers[:, 0], "shop": pd.Categorical(np.arange(600) % 50)})
+    model = LogisticRegression().fit(frame, labels)
+    graph = recipe["to_onnx"](model, frame).SerializeToString()
+    session = onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
+    _, probabilities = session.run(None, {"X": recipe["as_input"](model, frame)})
+    assert_allclose(probabilities, model.predict_proba(frame), atol=1e-6)
 
 
 @pytest.mark.filterwarnings("error")

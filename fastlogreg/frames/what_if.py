@@ -50,7 +50,8 @@ class EncodedRows:
     @cached_property
     def coded(self) -> CodedColumns:
         """These are the columns of a plain matrix. Those of a table are set when it is read."""
-        numbers = self.matrix.toarray() if is_sparse_matrix(self.matrix) else self.matrix
+        matrix: Any = self.matrix
+        numbers = matrix.toarray() if is_sparse_matrix(matrix) else matrix
         return CodedColumns(Columns(self.layout.names, numbers, [], {}, set()), {}, {}, {})
 
     def is_linear(self, feature: Feature) -> bool:

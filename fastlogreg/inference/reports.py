@@ -44,11 +44,14 @@ class Reports(ABC):
     classes: np.ndarray
     coef: np.ndarray
     reasons: np.ndarray
-    method: str
     cov_factors: ProductSum | None
     encoder: Encoder | None
     class_counts: np.ndarray | None
     has_offset: bool
+
+    @property
+    @abstractmethod
+    def method(self) -> str: ...
 
     @property
     @abstractmethod

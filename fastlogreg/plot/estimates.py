@@ -48,7 +48,7 @@ def odds_ratios(
         ax.hlines(heights[k], *np.clip(ends[:, k], left, right), color=dots.get_color())
     ax.axvline(1, **GUIDE)
     references = np.flatnonzero(is_reference[0])
-    ax.scatter(np.ones(len(references)), references, 16, "white", "s", edgecolors="0.3", zorder=3)
+    ax.scatter(np.ones(len(references)), references, 16, "white", marker="s", edgecolors="0.3", zorder=3)
 
     names = [
         name if np.isnan(unit) or unit == 1 else f"{name}, per {unit:g}"

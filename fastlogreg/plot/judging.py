@@ -119,10 +119,12 @@ def calibration_curve(
         predicted = np.bincount(groups, weights * probabilities)
         observed = np.bincount(groups, weights * is_positive)
         used = total > 0
-        predicted, observed = predicted[used] / total[used], observed[used] / total[used]
-        (line,) = ax.plot(predicted, observed, "o-", markersize=4, label=title)
+        centres, frequencies = predicted[used] / total[used], observed[used] / total[used]
+        (line,) = ax.plot(centres, frequencies, "o-", markersize=4, label=title)
         effective_rows = total[used] ** 2 / np.bincount(groups, weights**2)[used]
-        ax.vlines(predicted, *_wilson_interval(observed, effective_rows), color=line.get_color(), linewidth=1)
+        ax.vlines(
+            centres, *_wilson_interval(frequencies, effective_rows), color=line.get_color(), linewidth=1
+        )
     top = min(1.0, 1.05 * max(ax.dataLim.x1, ax.dataLim.y1))
     ax.plot([0, top], [0, top], **GUIDE)
     ax.set(xlabel="Predicted probability", ylabel="Observed frequency, with 95% interval", aspect="equal")
