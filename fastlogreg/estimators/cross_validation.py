@@ -295,6 +295,10 @@ class LogisticRegressionCV(Summarising):
         return Settings.of(self, self.C_, self.l1_ratio_)
 
     def _l1_ratios(self) -> np.ndarray:
+        if isinstance(self.penalty, str) and self.penalty == "firth":
+            raise ValueError(
+                "penalty='firth' has no strength to tune. Use LogisticRegression(penalty='firth')."
+            )
         require_one_of(PENALTIES, "penalty", self.penalty)
         unset = self.l1_ratios is None and self.penalty != "elasticnet"
         ratios = np.asarray((0.0,) if unset else self.l1_ratios)

@@ -29,9 +29,12 @@ def warn_of_one_class(problem: Problem) -> None:
     )
 
 
-def warn_unless_converged(problem: Problem, result: Result, max_iter: int, where: str = "") -> None:
+def warn_unless_converged(
+    problem: Problem, result: Result, max_iter: int, where: str = "", is_firth: bool = False
+) -> None:
     if not result.has_failed:
         return
+    lower_C = "use an L2 penalty" if is_firth else "lower C"
     if result.status is Status.SEPARATED:
         if is_one_class(problem.loss.class_totals):  # no column is to blame; see `warn_of_one_class`
             return
@@ -40,6 +43,8 @@ def warn_unless_converged(problem: Problem, result: Result, max_iter: int, where
             f"[{listing(separating_names(problem, result.culprits))}]. "
             "Add a penalty (a finite C, or an alpha above 0), or drop or merge those columns."
         )
+        if problem.loss.n_classes == 2:
+            cause += " For finite estimates with tests and intervals, use penalty='firth'."
     elif result.status is Status.UNREPRESENTABLE:
         names = coefficient_names(problem.encoder, problem.loss.n_features)
         cancelling = names[result.culprits[0][:, :-1].any(axis=0)].tolist()
@@ -49,11 +54,11 @@ def warn_unless_converged(problem: Problem, result: Result, max_iter: int, where
             "difference from another."
         )
     elif result.status is Status.OUT_OF_ITERATIONS:
-        cause = f"it used all of max_iter={max_iter} iterations. Raise max_iter, or lower C."
+        cause = f"it used all of max_iter={max_iter} iterations. Raise max_iter, or {lower_C}."
     else:
         cause = (
             "no step lowers the objective, yet round-off keeps the optimum from being confirmed. Columns may "
-            "be nearly collinear or hold extreme values: lower C, raise tol, or clean those columns."
+            f"be nearly collinear or hold extreme values: {lower_C}, raise tol, or clean those columns."
         )
     warn(f"The fit failed to converge{where}: {cause}", ConvergenceWarning)
 

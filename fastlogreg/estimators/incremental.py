@@ -9,6 +9,7 @@ import numpy as np
 from fastlogreg.deferred import is_sparse_matrix
 from fastlogreg.design.sparse import has_bad_value, used_columns_of
 from fastlogreg.estimators.classifier import LinearClassifier
+from fastlogreg.estimators.firth_support import refuse_firth_in_parts
 from fastlogreg.estimators.linear_model import as_coefficients
 from fastlogreg.estimators.settings import Settings, is_number, require, schedule_of
 from fastlogreg.estimators.streaming import ScalingMoments, Setup, Stream, stream_from, unpickled
@@ -190,7 +191,9 @@ class OnlineClassifier(LinearClassifier):
         require(is_number(half_life) and half_life > 0, "half_life", half_life, "None or a positive number")
         moments = stream.setup.moments if stream else ScalingMoments(0)
         encoder = getattr(self, "encoder_", None)
-        return Setup(self._settings(), encoder, moments, float(half_life), schedule_of(self).batch_size)
+        settings = self._settings()
+        refuse_firth_in_parts(settings, "partial_fit")
+        return Setup(settings, encoder, moments, float(half_life), schedule_of(self).batch_size)
 
     def _suits(self, stream: Stream) -> bool:
         """Return whether the stream's state still has the meaning that the parameters ask for."""

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from fastlogreg.estimators.diagnosis import warn_of_one_class, warn_unless_converged
+from fastlogreg.estimators.firth_support import refuse_firth_in_parts, solve_model
 from fastlogreg.estimators.fitting import centred, fitted_attributes, fitting
 from fastlogreg.estimators.incremental import OnlineClassifier, stream_start
 from fastlogreg.estimators.settings import DEFAULT_C, Settings, require, resolve_penalty
@@ -17,8 +18,6 @@ from fastlogreg.out_of_core.first_pass import read_batches
 from fastlogreg.out_of_core.sources import read_source
 from fastlogreg.pickling import public
 from fastlogreg.problem import Problem
-from fastlogreg.solvers.driver import solve
-from fastlogreg.solvers.plan import Request
 
 
 @public
@@ -30,8 +29,9 @@ class LogisticRegression(Summarising, OnlineClassifier):
 
     Parameters
     ----------
-    penalty : {"auto", "l1", "l2", "elasticnet", None}, default="auto"
+    penalty : {"auto", "l1", "l2", "elasticnet", "firth", None}, default="auto"
         "auto" follows `l1_ratio`, and the others override it. None also overrides `C` and `alpha`.
+        "firth" maximises log-likelihood + log det(Fisher information) / 2, for two classes in memory.
     C : float, default=1.0
         The inverse of the penalty's strength; `np.inf` means no penalty.
     alpha : float, default=None
@@ -157,7 +157,7 @@ class LogisticRegression(Summarising, OnlineClassifier):
         """
         settings = self._settings()
         if is_dask(X):
-            self._refuse_sgd()
+            self._check_out_of_core(settings, "Dask")
         return self._fit(read_source(X, y, settings.reading, sample_weight, offset, trials), settings)
 
     def fit_batches(self, make_batches: Callable[[], Iterable[Any]]) -> Self:
@@ -170,11 +170,12 @@ class LogisticRegression(Summarising, OnlineClassifier):
             `(X, y)` or `(X, y, keywords)`, where the dict may hold `sample_weight`, `offset` and `trials`.
         """
         settings = self._settings()
-        self._refuse_sgd()
+        self._check_out_of_core(settings, "fit_batches")
         return self._fit(read_batches(make_batches, settings.reading), settings)
 
-    def _refuse_sgd(self) -> None:
-        """Before a first pass over rows that are not in memory, which may take hours."""
+    def _check_out_of_core(self, settings: Settings, source: str) -> None:
+        """Refuse what needs the rows in memory before a first pass over them, which may take hours."""
+        refuse_firth_in_parts(settings, source)
         require(
             self.solver != "sgd", "solver", self.solver, "'auto', 'newton' or 'cd' for rows not in memory"
         )
@@ -185,13 +186,11 @@ class LogisticRegression(Summarising, OnlineClassifier):
     def _fit(self, problem: Problem, settings: Settings) -> Self:
         with fitting(problem.loss, self.verbose) as history:
             objective = Objective.of(problem.loss, settings.penalty(problem))
-            result = solve(
-                objective, self._warm_start(problem), settings.stop, Request(settings.solver), history
-            )
+            result = solve_model(objective, self._warm_start(problem), settings, history)
             left_for_stream = stream_start(problem.loss, settings)
             self._adopt(fitted_attributes(problem, result, history) | left_for_stream)
         warn_of_one_class(problem)
-        warn_unless_converged(problem, result, self.max_iter)
+        warn_unless_converged(problem, result, self.max_iter, is_firth=settings.is_firth)
         return self
 
     def _warm_start(self, problem: Problem) -> np.ndarray | None:

@@ -27,6 +27,7 @@ SKLEARN_SOLVERS = (
 )
 PENALTIES = ("auto", "l1", "l2", "elasticnet")
 DEFAULT_C = 1.0
+BESIDE_FIRTH = "with penalty='firth', which cannot be combined with another penalty or with bounds"
 
 
 def require(holds: Any, name: str, value: Any, expected: str) -> None:
@@ -77,7 +78,7 @@ def resolve_penalty(
     penalty: str | None, C: float, l1_ratio: float | None, alpha: float | None = None
 ) -> tuple[float, float]:
     """Return the `C` and `l1_ratio` that `penalty` and `alpha` leave in force."""
-    require_one_of((*PENALTIES, None), "penalty", penalty)
+    require_one_of((*PENALTIES, "firth", None), "penalty", penalty)
     if alpha is not None:
         refuse_both("alpha", alpha, "C", C, DEFAULT_C)
         require(is_number(alpha) and 0 <= alpha < np.inf, "alpha", alpha, "None or finite and at least 0")
@@ -86,6 +87,11 @@ def resolve_penalty(
     require(
         l1_ratio is None or (is_number(l1_ratio) and 0 <= l1_ratio <= 1), "l1_ratio", l1_ratio, "from 0 to 1"
     )
+    if penalty == "firth":
+        require(not alpha, "alpha", alpha, f"None {BESIDE_FIRTH}")
+        require(alpha is not None or C in (DEFAULT_C, np.inf), "C", C, f"left at {DEFAULT_C} {BESIDE_FIRTH}")
+        require(not l1_ratio, "l1_ratio", l1_ratio, f"left at 0 {BESIDE_FIRTH}")
+        return np.inf, 0.0
     if penalty is None:
         if alpha:
             warn("Setting penalty=None will ignore the alpha and l1_ratio parameters.")
@@ -126,6 +132,7 @@ class Settings:
     penalty_factor: Any
     bounds: Any
     standardize: bool
+    is_firth: bool = False  # then C is infinite
 
     @classmethod
     def of(cls, model: Any, C: float, l1_ratio: float) -> Self:
@@ -142,12 +149,27 @@ class Settings:
         require(encoder is None or isinstance(encoder, Encoder), "encoder", encoder, "an Encoder or None")
         known = weights == "balanced" if isinstance(weights, str) else isinstance(weights, None | Mapping)
         require(known, "class_weight", weights, "a dict, 'balanced' or None")
+        is_firth = model.penalty == "firth"
+        if is_firth:
+            require(solver != "sgd", "solver", solver, "'auto' or 'newton' with penalty='firth'")
+            for name in ("penalty_factor", "bounds"):
+                require(getattr(model, name) is None, name, getattr(model, name), f"None {BESIDE_FIRTH}")
         has_intercept = bool(model.fit_intercept)
         drop_reference = np.inf == C and has_intercept  # only an intercept can stand in for it
         reading = Reading(weights, has_intercept, n_jobs, encoder, drop_reference)
         solver = schedule_of(model) if solver == "sgd" else solver if solver in SOLVERS else "auto"
         stop = Stop(tol / 100, int(max_iter))
-        return cls(C, l1_ratio, solver, stop, reading, model.penalty_factor, model.bounds, model.standardize)
+        return cls(
+            C,
+            l1_ratio,
+            solver,
+            stop,
+            reading,
+            model.penalty_factor,
+            model.bounds,
+            model.standardize,
+            is_firth,
+        )
 
     def penalty(self, problem: Problem) -> Penalty:
         strength: Any = 1 / self.C

@@ -7,6 +7,7 @@ import numpy as np
 
 from fastlogreg.design.table_matrix import wide_count
 from fastlogreg.estimators.classifier import LinearClassifier
+from fastlogreg.estimators.firth_support import check_firth_size, refuse_firth_in_parts
 from fastlogreg.estimators.fitting import centred, fitting
 from fastlogreg.estimators.settings import Settings, coefficient_names, require, require_one_of
 from fastlogreg.frames.encoder import Encoder
@@ -14,11 +15,14 @@ from fastlogreg.inference.analysis import summarise
 from fastlogreg.inference.observations import Observations
 from fastlogreg.inference.summary import Summary
 from fastlogreg.inputs.classes import require_two_classes
+from fastlogreg.inputs.containers import is_dask
 from fastlogreg.messages import warn
 from fastlogreg.objective.interface import CROSS_LIMIT, HESSIAN_LIMIT, fits_arrowhead
 from fastlogreg.problem import Problem, Reading
 
 COVARIANCES = ("auto", "hessian", "robust", "cluster")
+# Tests and intervals by likelihood take about seven refits for each coefficient, which is hours beyond this.
+MOST_PROFILED = 300
 PENALISED = (
     "This model is penalised, and standard errors and p-values are not valid for shrunken coefficients. "
     "Fit LogisticRegression(penalty=None) and call summary on that."
@@ -38,8 +42,9 @@ class Summarising(LinearClassifier):
         cov: str = "auto",
         groups: Any = None,
         base_class: Any = None,
+        method: str | None = None,
     ) -> Summary:
-        """Return standard errors, tests, intervals and measures of fit, for a model without a penalty.
+        """Return standard errors, tests, intervals and measures of fit, for an unpenalised or Firth model.
 
         Parameters
         ----------
@@ -56,6 +61,9 @@ class Summarising(LinearClassifier):
             Labels of clusters, within which rows may be correlated.
         base_class : label, default=None
             The class that the others are compared with. None means `classes_[0]`.
+        method : {"wald", "likelihood"}, default=None
+            "likelihood" gives likelihood-ratio tests and profile intervals, from refits. None means that for
+            a Firth model of up to 300 coefficients, and otherwise "wald".
         """
         coef, intercept = self._coefficients()
         settings = self._settings()
@@ -64,6 +72,10 @@ class Summarising(LinearClassifier):
         if offset is None and getattr(self, "needs_offset_", False):
             raise ValueError("This model was fitted with an offset, so summary needs it too: pass offset=.")
         check_weight_type(weight_type, sample_weight)
+        method = resolve_method(method, settings.is_firth, coef.shape[1] * (len(classes) - 1))
+        if is_dask(X):
+            refuse_firth_in_parts(settings, "Dask")
+            require(method == "wald", "method", method, "'wald' for rows that are not in memory")
         reading = self._fitted_reading(settings)
         data = Observations(X, y, reading, sample_weight, weight_type, offset, trials, groups)
         check_covariance(cov, groups, data.is_reweighted)
@@ -71,6 +83,10 @@ class Summarising(LinearClassifier):
 
         problem = data.problem
         require_two_classes(problem.classes, problem.loss.class_totals)
+        if settings.is_firth or method == "likelihood":
+            require_likelihood(data, cov, settings.is_firth)
+        if settings.is_firth:
+            check_firth_size(problem.loss)
         if data.has_trials_as_frequencies:
             warn(
                 "Frequency weights say that each fraction in y was observed that many times. If they are the "
@@ -86,6 +102,8 @@ class Summarising(LinearClassifier):
                 base=base,
                 cov=cov,
                 stop=settings.stop,
+                method=method,
+                is_firth=settings.is_firth,
             )
 
     def _fitted_reading(self, settings: Settings) -> Reading:
@@ -114,6 +132,34 @@ def check_model(coef: np.ndarray, settings: Settings, encoder: Encoder | None) -
         f"{min(HESSIAN_LIMIT, CROSS_LIMIT // n_in_widest):,} others, but the model has {n_others:,}. "
         "Drop columns, or pool levels with Encoder(min_frequency=...)."
     )
+
+
+def resolve_method(method: str | None, is_firth: bool, n_coefficients: int) -> str:
+    """Return the method of the tests and intervals, or refuse one that would take too long."""
+    require_one_of(("wald", "likelihood", None), "method", method)
+    is_affordable = n_coefficients <= MOST_PROFILED
+    if method == "likelihood" and not is_affordable:
+        raise ValueError(
+            f"method='likelihood' takes at most {MOST_PROFILED} coefficients beside the intercepts, but the "
+            f"model has {n_coefficients:,}. Use method='wald'."
+        )
+    return method or ("likelihood" if is_firth and is_affordable else "wald")
+
+
+def require_likelihood(data: Observations, cov: str, is_firth: bool) -> None:
+    """Raise ValueError unless the loss is the likelihood of independent observations."""
+    if data.is_pseudo_likelihood:
+        obstacle = "sampling weights, class weights or fractional outcomes, which give a pseudo-likelihood"
+    elif cov == "robust" or data.groups is not None:
+        obstacle = "robust or clustered errors"
+    else:
+        return
+    if is_firth:
+        raise ValueError(
+            f"The summary of a Firth model is not valid with {obstacle}: sandwich errors are far too small "
+            "under separation, and likelihood ratios do not apply. Fit with penalty=None for such errors."
+        )
+    raise ValueError(f"method='likelihood' is not valid with {obstacle}. Use method='wald'.")
 
 
 def check_weight_type(weight_type: Any, sample_weight: Any) -> None:

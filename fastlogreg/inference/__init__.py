@@ -1,1 +1,1 @@
-"""Standard errors, tests and measures of fit for an unpenalised model."""
+"""Standard errors, tests and measures of fit, and Firth's bias-reduced estimates."""

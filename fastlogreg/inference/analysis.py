@@ -1,16 +1,23 @@
 """The steps from a fitted model and its data to a `Summary`."""
 
 from collections.abc import Container
+from typing import cast
 
 import numpy as np
 
 from fastlogreg.design.table_matrix import WIDE_LEVELS
 from fastlogreg.inference.covariance import estimate_covariance
+from fastlogreg.inference.criteria import firth_criterion, ordinary_criterion
+from fastlogreg.inference.firth import firth_information
 from fastlogreg.inference.information import information
 from fastlogreg.inference.null_model import null_model_loss
 from fastlogreg.inference.observations import Observations
+from fastlogreg.inference.profile import Profiler
+from fastlogreg.inference.ratio_figures import RatioFigures
 from fastlogreg.inference.summary import Summary
 from fastlogreg.inference.terms import Terms
+from fastlogreg.inference.whitening import Whitening
+from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.problem import Problem
 from fastlogreg.solvers.tolerance import Stop
 
@@ -24,11 +31,19 @@ def summarise(
     base: int,
     cov: str,
     stop: Stop,
+    method: str,
+    is_firth: bool,
 ) -> Summary:
     """Return the summary of the optimum `coef`, which applies to the centred columns of `data`."""
     problem = data.problem
     terms = Terms(problem.loss, base)
-    found = information(terms, coef, data.unit_weight)
+    ratios = None
+    if is_firth or method == "likelihood":
+        space = Whitening(cast(MemoryLoss, problem.loss), base)
+    found = firth_information(space, coef) if is_firth else information(terms, coef, data.unit_weight)
+    if method == "likelihood":
+        criterion = firth_criterion if is_firth else ordinary_criterion
+        ratios = RatioFigures(Profiler(criterion, space, coef, found.reasons))
     covariance = estimate_covariance(data, terms, coef, found, cov)
     is_undetermined = found.reasons != ""
 
@@ -56,6 +71,8 @@ def summarise(
         is_per_trial=covariance.is_per_trial,
         references=reference_rows(problem, len(names)),
         wide_factors=wide_factors(problem, len(names)),
+        is_firth=is_firth,
+        _ratios=ratios,
     )
 
 

@@ -1,5 +1,6 @@
 """A table of estimates with their uncertainty, and how it is printed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 from operator import itemgetter
@@ -10,6 +11,7 @@ import numpy as np
 from fastlogreg.caching import cached_property
 from fastlogreg.deferred import special
 from fastlogreg.inference.factored import ProductSum, diagonal_of, matrix_from
+from fastlogreg.inference.ratio_figures import PRINTED_LEVEL, RatioFigures
 
 HEADINGS = ("coef", "std err", "z", "p", "[2.5%", "97.5%]", "odds ratio")
 EXPLANATIONS = {
@@ -29,7 +31,8 @@ class Summary:
     """Estimates and their uncertainty, from `model.summary`.
 
     Arrays have an entry for each of `names`; with more than two classes, a row of them for each of
-    `classes[1:]`. A term that the data do not determine is NaN throughout.
+    `classes[1:]`. A term that the data do not determine is NaN throughout, except that the method
+    "likelihood" gives a separated term a p-value and an interval.
 
     Attributes
     ----------
@@ -39,6 +42,10 @@ class Summary:
     classes : array
         The base class, and then the others.
     coef, std_err, z, p_value, odds_ratio : arrays
+    method : {"wald", "likelihood"}
+        How `p_value` and `conf_int` are found. With "likelihood" they come from refits, when first read.
+    is_firth : bool
+        Whether the estimates are Firth's. The measures of fit leave his penalty out.
     reasons : array of str
         "aliased" or "separated" where the figures are NaN, and otherwise empty.
     cov : square array, over `coef.ravel()`
@@ -75,6 +82,12 @@ class Summary:
     references: tuple[tuple[int, str], ...] = ()
     wide_factors: tuple[tuple[str, int, int], ...] = ()
     cov_factors: ProductSum | None = None  # those pickles hold `cov` itself
+    is_firth: bool = False
+    _ratios: RatioFigures | None = None
+
+    @property
+    def method(self) -> str:
+        return "wald" if self._ratios is None else "likelihood"
 
     @cached_property
     def cov(self) -> np.ndarray:
@@ -90,9 +103,14 @@ class Summary:
         return cov
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave out whatever can be built again from `cov_factors`."""
+        """Leave out whatever can be built again from `cov_factors`, and the data that refits need."""
         cached = () if self.cov_factors is None else ("cov", "_variances")
-        return {name: value for name, value in vars(self).items() if name not in cached}
+        state = {name: value for name, value in vars(self).items() if name not in cached}
+        return state | {"_ratios": self._ratios and self._ratios.without_data()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        figures = state.get("_ratios")
+        vars(self).update(state, _ratios=figures and RatioFigures(**figures))
 
     @property
     def std_err(self) -> np.ndarray:
@@ -110,6 +128,8 @@ class Summary:
 
     @property
     def p_value(self) -> np.ndarray:
+        if self._ratios:
+            return self._ratios.p_values().reshape(self.coef.shape)
         return 2 * special.ndtr(-np.abs(self.z))
 
     @property
@@ -131,9 +151,11 @@ class Summary:
         return 1 - self.log_likelihood / self.null_log_likelihood
 
     def conf_int(self, level: float = 0.95) -> np.ndarray:
-        """Wald intervals for `coef`, with the lower and upper ends along a last axis."""
+        """Return Wald or profile intervals for `coef`, with the lower and upper ends along a last axis."""
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.95. Got {level!r}.")
+        if self._ratios:
+            return self._ratios.intervals(level).reshape(*self.coef.shape, 2)
         reach = -special.ndtri((1 - level) / 2) * self.std_err
         return np.stack([self.coef - reach, self.coef + reach], axis=-1)
 
@@ -181,6 +203,13 @@ class Summary:
         content = paragraph(self._preamble()) + tables + paragraph(self._notes())
         return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
 
+    def _ratio_statistic(self, positions: Sequence[int] | np.ndarray) -> float:
+        """Return the likelihood-ratio statistic for zeros at these positions of `names`, in all classes."""
+        if not self._ratios:
+            raise ValueError("Likelihood-ratio tests need summary(..., method='likelihood').")
+        terms = np.arange(self.coef.size).reshape(-1, len(self.names))
+        return self._ratios.statistic(np.unique(terms[:, np.asarray(positions, np.intp)]))
+
     def _criterion(self, price: float) -> float:
         return np.nan if self.is_pseudo_likelihood else price * self.n_parameters - 2 * self.log_likelihood
 
@@ -197,8 +226,9 @@ class Summary:
         }
         likelihood = "Pseudo-log-likelihood" if self.is_pseudo_likelihood else "Log-likelihood"
         criteria = "" if self.is_pseudo_likelihood else f"AIC {self.aic:,.2f}   BIC {self.bic:,.2f}   "
+        title = "Firth's logistic regression" if self.is_firth else "Logistic regression"
         return [
-            f"Logistic regression: {self.n_obs:,.15g} observations, {self.n_parameters:,} parameters, "
+            f"{title}: {self.n_obs:,.15g} observations, {self.n_parameters:,} parameters, "
             f"{errors[self.cov_type]}",
             f"{likelihood} {self.log_likelihood:,.2f}   Deviance {self.deviance:,.2f}   "
             f"Null deviance {self.null_deviance:,.2f}",
@@ -208,7 +238,7 @@ class Summary:
     def _tables(self) -> list[tuple[str, list[list[str]]]]:
         """Return a title and lines of cells for each class, with the headings as the first line."""
         base, *others = self.classes.tolist()
-        figures = np.stack(list(map(np.atleast_2d, self._figures(0.95).values())), axis=-1)
+        figures = np.stack(list(map(np.atleast_2d, self._figures(PRINTED_LEVEL).values())), axis=-1)
         tables = []
         for label, block, reasons in zip(others, figures, np.atleast_2d(self.reasons), strict=True):
             # Each line has its position in `names`. Those that stand for no term come first there.
@@ -221,7 +251,7 @@ class Summary:
                 is_printed[hidden] = False
                 lines.append((hidden.start, elided(column, reasons[hidden])))
             for j in np.flatnonzero(is_printed).tolist():
-                cells = ["NaN"] * len(HEADINGS) if reasons[j] else formatted(*block[j])
+                cells = [cell.replace("nan", "NaN") for cell in formatted(*block[j])]
                 lines.append((j, [str(self.names[j]), *cells, reasons[j]]))
             ordered = [line for _, line in sorted(lines, key=itemgetter(0))]
             tables.append((f"Log-odds of {label!r} against {base!r}", [["", *HEADINGS, ""], *ordered]))
@@ -243,6 +273,9 @@ class Summary:
             notes.append(
                 "Clustered errors mean nothing for a level, or a reference, that lies within one group."
             )
+        if self._ratios:
+            kind = "penalised likelihood" if self.is_firth else "likelihood"
+            notes.append(f"p-values are from ratio tests, and intervals from profiles, of the {kind}.")
         if self.is_per_trial:
             notes.append("The errors are those of the same data with one row for each trial.")
         if self.n_groups and self.n_groups < FEW_GROUPS:

@@ -9,13 +9,16 @@ from fastlogreg.caching import cached_property
 from fastlogreg.deferred import is_sparse_matrix
 from fastlogreg.design.centring import shifted
 from fastlogreg.design.numpy_matrix import is_small
+from fastlogreg.estimators.firth_support import check_firth_size, solve_model
 from fastlogreg.estimators.fitting import centred
 from fastlogreg.estimators.settings import Settings
 from fastlogreg.estimators.used_columns import UsedColumns
 from fastlogreg.inference.covariance import inverse_hessian
 from fastlogreg.inference.factored import diagonal_of
+from fastlogreg.inference.firth import firth_information
 from fastlogreg.inference.information import information
 from fastlogreg.inference.terms import Terms
+from fastlogreg.inference.whitening import Whitening
 from fastlogreg.inputs.classes import check_class_totals
 from fastlogreg.inputs.many_outcomes import ManyOutcomes
 from fastlogreg.kernels.arguments import Target
@@ -25,9 +28,7 @@ from fastlogreg.objective.penalised_loss import Objective
 from fastlogreg.objective.penalty import Penalty
 from fastlogreg.objective.target import make_target
 from fastlogreg.problem import LARGEST_TABLE, Problem, check_size, encoded
-from fastlogreg.solvers.driver import solve
 from fastlogreg.solvers.outcome import History, Status
-from fastlogreg.solvers.plan import Request
 
 
 class Fit(NamedTuple):
@@ -65,6 +66,8 @@ class Family:
         # Whether kernels are worth loading depends on the work of all the models.
         by_size = is_small(X.shape[0] * X.shape[1], 1 if outcomes.groups else len(outcomes.keys))
         loss = MemoryLoss.of(X, target, 2, reading.fit_intercept, reading.n_jobs, by_size=by_size)
+        if settings.is_firth:
+            check_firth_size(loss)
         used = UsedColumns.of(
             Problem(loss, outcomes.classes, encoder, outcomes.offsets is not None), settings
         )
@@ -118,22 +121,27 @@ class Family:
         """Fit one model as `LogisticRegression.fit` does, from a start for columns that are not centred."""
         history = History(loss)
         start = None if start is None else centred(loss, start[None, :-1], start[-1:])
-        result = solve(
-            self.objective(loss), start, self.settings.stop, Request(self.settings.solver), history
-        )
+        result = solve_model(self.objective(loss), start, self.settings, history)
         has_optimum = result.status in (Status.CONVERGED, Status.SEPARATED)
-        std_err = standard_errors(loss, result.coef) if self.has_errors and has_optimum else None
+        std_err = (
+            standard_errors(loss, result.coef, self.settings.is_firth)
+            if self.has_errors and has_optimum
+            else None
+        )
         status = result.status.name.lower().replace("_", " ")
         return Fit(
             shifted(result.coef, -loss.centre)[0], status, history.n_iterations, std_err, result.method
         )
 
 
-def standard_errors(loss: MemoryLoss, coef: np.ndarray) -> np.ndarray | None:
+def standard_errors(loss: MemoryLoss, coef: np.ndarray, is_firth: bool) -> np.ndarray | None:
     """Return those of `summary` under frequency weights, with the intercept's last."""
     terms = Terms(loss, base=0)
     try:
-        found = information(terms, coef, min(1, loss.mean_weight))
+        if is_firth:
+            found = firth_information(Whitening(loss), coef)
+        else:
+            found = information(terms, coef, min(1, loss.mean_weight))
     except ValueError:  # a loose `tol` has left the model too far from its optimum
         return None
     variances = diagonal_of(inverse_hessian(terms, found.inverse), len(terms))

@@ -65,7 +65,12 @@ class Routes:
         self.found = found
         loss, settings, outcomes = family.loss, family.settings, family.outcomes
         self.request = Request(settings.solver)
-        may_batch = loss.is_compiled and suits_batching(self.request, settings.stop.max_iter)
+        # The batched routes know only the elastic net.
+        may_batch = (
+            loss.is_compiled
+            and not settings.is_firth
+            and suits_batching(self.request, settings.stop.max_iter)
+        )
         has_own_penalty = settings.standardize and (
             outcomes.has_own_weights or outcomes.class_weight is not None
         )
@@ -147,11 +152,12 @@ class Batch:
         return shifted(self.routes.pooled_fit, -self.family.loss.centre).repeat(len(models), axis=0)
 
     def settle_without_two_classes(self) -> None:
-        """Give those the null model. Without an intercept, one class makes an ordinary problem."""
+        """Give those the null model. One class is an ordinary problem without an intercept, or for Firth."""
+        needs_two_classes = self.family.loss.has_intercept and not self.family.settings.is_firth
         n_classes = np.count_nonzero(self.totals, axis=1)
         for status, is_such in (
             ("no rows", n_classes == 0),
-            ("one class", (n_classes == 1) & self.family.loss.has_intercept),
+            ("one class", (n_classes == 1) & needs_two_classes),
         ):
             for models in np.array_split(
                 np.flatnonzero(is_such), 1 + is_such.sum() * self.family.loss.n_coefficients // SMALL_ARRAY

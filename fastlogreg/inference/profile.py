@@ -1,0 +1,149 @@
+"""Likelihood-ratio tests and profile intervals, from refits with some terms held still.
+
+Let f be the criterion, and P(t) its minimum with one term held at a distance t from its estimate. The ends of
+an interval solve r(t) = z, where r = √(2·(P(t) − min f)) and z is a normal quantile. Since r is nearly linear,
+Newton's method takes few refits. Under Firth's criterion, every refit keeps the whole model's penalty.
+"""
+
+from operator import attrgetter
+
+import numpy as np
+
+from fastlogreg.caching import cached_property
+from fastlogreg.compat import ConvergenceWarning
+from fastlogreg.inference.criteria import Criterion
+from fastlogreg.inference.local_minimum import Goal, Minimum, descend
+from fastlogreg.inference.whitening import Whitening
+from fastlogreg.kernels.arguments import ROUND_OFF
+from fastlogreg.messages import warn
+from fastlogreg.solvers.outcome import Status
+
+# Refits aim for the first gap, in units of log-likelihood. The second will do if round-off stops them.
+TARGET_GAP, REQUIRED_GAP = 1e-10, 1e-5
+# Separated rows gain about 1 in log-odds at each step, and take a few dozen.
+REFIT = Goal(
+    lambda value: max(TARGET_GAP, ROUND_OFF * value), lambda value: max(REQUIRED_GAP, ROUND_OFF * value), 200
+)
+# A warm start that is this far above the optimum may be a poor one, and is compared with a cold start.
+DOUBTFUL_RISE = 10.0
+# Once r is this close to z, one more Newton step for t leaves an error of about its square.
+ROOT_TOLERANCE = 1e-4
+# This many refits are enough to bracket an end and bisect down to round-off.
+MOST_REFITS = 80
+# Until an end is bracketed, the distance grows by at most this factor.
+GROWTH = 3.0
+# A separated term's end is infinite if r stays below FLAT out to FAR times the length of the whole estimate.
+FLAT, FAR = 1e-2, 8.0
+# The criterion may differ by this fraction between evaluations of the same data.
+SAME_VALUE = 1e-9
+
+
+class Profiler:
+    """Refits a model, and so keeps its data. Terms are numbered as in `Summary.coef.ravel()`."""
+
+    def __init__(self, criterion: Criterion, space: Whitening, coef: np.ndarray, reasons: np.ndarray) -> None:
+        self.criterion = criterion
+        self.space = space
+        self.reasons = reasons
+        self.estimate = space.coordinates(coef)
+        self.value_at_estimate = criterion(space, self.estimate).value
+
+    def check_data(self) -> None:
+        """Raise ValueError if the data, which is not copied, has changed since the summary was made."""
+        value = self.criterion(self.space, self.estimate).value
+        if not abs(value - self.value_at_estimate) <= SAME_VALUE * self.value_at_estimate:
+            raise ValueError(
+                "The data was changed in place after summary was called, and likelihood-ratio tests and "
+                "profile intervals need it as it was. Call summary again."
+            )
+
+    @cached_property
+    def optimum(self) -> Minimum:
+        """This is the estimate, polished to the accuracy of the refits."""
+        return descend(self.criterion, self.space, self.criterion(self.space, self.estimate), REFIT)
+
+    @cached_property
+    def covariance(self) -> np.ndarray:
+        """This is the inverse Hessian at the optimum, which predicts how the other terms follow one."""
+        eigenvalues, directions = np.linalg.eigh(self.optimum.hessian)
+        return directions / np.maximum(eigenvalues, ROUND_OFF) @ directions.T
+
+    def refit(self, start: np.ndarray, free: np.ndarray) -> Minimum:
+        """Minimise over `start` plus the span of the orthonormal columns of `free`."""
+        point = self.criterion(self.space, start)
+        if not point.value <= self.optimum.value + DOUBTFUL_RISE:
+            cold = self.criterion(self.space, start - free @ (start @ free))
+            point = min(cold, point, key=attrgetter("value"))
+        return descend(self.criterion, self.space, point, REFIT, free)
+
+    def deviance(self, refit: Minimum) -> float:
+        """Return twice the rise of the criterion above its optimum."""
+        return max(0.0, 2 * (refit.value - self.optimum.value))
+
+    def statistic(self, terms: np.ndarray) -> float:
+        """Return the likelihood-ratio statistic for setting these terms to zero together."""
+        constraints = self.space.constraints(terms)
+        if not len(constraints):
+            return 0.0
+        held, free = split_directions(constraints)
+        theta = self.optimum.theta
+        responses = self.covariance @ held
+        start = theta - responses @ np.linalg.lstsq(held.T @ responses, theta @ held)[0]
+        refit = self.refit(free @ (start @ free), free)
+        return self.deviance(refit) if refit.status is Status.CONVERGED else failed()
+
+    def interval(self, term: int, z: float) -> tuple[float, float]:
+        """Return the values of a term at which the likelihood-ratio statistic reaches z²."""
+        row = self.space.term_rows[term]
+        length = float(np.linalg.norm(row))
+        _, free = split_directions(row[None])
+        is_separated = self.reasons[term] == "separated"
+        down, up = (self.distance(sign * row / length, free, z, is_separated) for sign in (-1, 1))
+        estimate = float(row @ self.optimum.theta)
+        return estimate - length * down, estimate + length * up
+
+    def distance(self, direction: np.ndarray, free: np.ndarray, z: float, is_separated: bool) -> float:
+        """Return the t at which r(t) = z along a unit direction, by Newton's method within a bracket."""
+        theta = self.optimum.theta
+        size = float(np.linalg.norm(theta)) + 1
+        variance = float(direction @ self.covariance @ direction)
+        tangent = self.covariance @ direction / variance
+        t = min(z * np.sqrt(variance), z * size)
+        inside, outside = 0.0, np.inf
+        for _ in range(MOST_REFITS):
+            refit = self.refit(theta + t * tangent, free)
+            r = np.sqrt(self.deviance(refit))
+            if r < z:
+                inside = t
+            else:
+                outside = t
+            if is_separated and r < min(FLAT, z) and t > FAR * size:
+                return np.inf
+            derivative = float(refit.gradient @ direction)  # of P
+            proposal = t + (z - r) * r / derivative if derivative > 0 and r > FLAT * z else np.inf
+            is_closed = outside - inside <= ROOT_TOLERANCE**2 * t
+            if abs(r - z) <= ROOT_TOLERANCE or is_closed:
+                if refit.status is not Status.CONVERGED:
+                    break
+                return proposal if inside <= proposal <= min(outside, GROWTH * t) else t
+            tangent = (refit.theta - theta) / t
+            if not inside < proposal < outside:
+                proposal = (inside + outside) / 2
+            t = min(proposal, GROWTH * t)
+        return failed()
+
+
+def split_directions(constraints: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return orthonormal columns that span these independent rows, and others that span all the rest."""
+    directions = np.linalg.qr(constraints.T, mode="complete")[0]
+    return directions[:, : len(constraints)], directions[:, len(constraints) :]
+
+
+def failed() -> float:
+    """Warn that a refit has not converged, and return NaN in place of its result."""
+    warn(
+        "A refit for a likelihood-ratio test or a profile interval failed to converge, so that figure is NaN. "
+        "Columns may be nearly collinear or hold extreme values.",
+        ConvergenceWarning,
+    )
+    return np.nan
