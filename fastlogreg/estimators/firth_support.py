@@ -36,9 +36,9 @@ def check_firth_size(loss: Loss) -> None:
         )
     if loss.n_features > MOST_FIRTH_COEFFICIENTS:
         raise ValueError(
-            f"penalty='firth' takes at most {MOST_FIRTH_COEFFICIENTS:,} coefficients beside the intercept, but "
-            f"the model has {loss.n_features:,}. Drop columns, pool levels with Encoder(min_frequency=...), "
-            "or use an L2 penalty."
+            f"penalty='firth' takes at most {MOST_FIRTH_COEFFICIENTS:,} coefficients beside the intercept, "
+            f"but the model has {loss.n_features:,}. Drop columns, pool levels with "
+            "Encoder(min_frequency=...), or use an L2 penalty."
         )
 
 

@@ -23,6 +23,10 @@ from fastlogreg.solvers.tolerance import STANDARD_ERROR_GAP, Stop
 ROUGH_FIT = Stop(relative_gap=1e-6, max_iter=6, certified=False)
 # The gap is estimated and not bounded, so a fit aims for this fraction of the one that it needs.
 GAP_MARGIN = 1e-4
+# The criterion is convex wherever each row's log-odds have a variance below 2. From this one, it is in doubt.
+DOUBTFUL_VARIANCE = 1.0
+# Other starts are tried up to this many rows × coefficients², at which a descent takes tens of milliseconds.
+RESTART_WORK = 2**20
 
 
 def fit_firth(loss: MemoryLoss, start: np.ndarray | None, stop: Stop, history: History) -> Result:
@@ -35,6 +39,11 @@ def fit_firth(loss: MemoryLoss, start: np.ndarray | None, stop: Stop, history: H
     history.record([point.value])
     goal = goal_of(stop)
     found = descend(firth_criterion, space, point, goal, on_step=lambda value: history.record([value]))
+    if found.status is Status.CONVERGED and is_worth_restarting(space, found.theta):
+        other = descend(firth_criterion, space, firth_criterion(space, np.zeros(space.rank)), goal)
+        if other.status is Status.CONVERGED and other.value < found.value - goal.target_gap(found.value):
+            found = other
+            history.record([found.value])
     coef = space.coefficients(found.theta)
     cancelling = cancelling_coefficients(unpenalised, coef, stop.relative_gap)
     if cancelling is not None:
@@ -50,6 +59,13 @@ def first_point(space: Whitening, start: np.ndarray) -> Expansion:
     if point.value <= space.loss.evaluate(space.coefficients(zero)).value:
         return point
     return min(firth_criterion(space, zero), point, key=attrgetter("value"))
+
+
+def is_worth_restarting(space: Whitening, theta: np.ndarray) -> bool:
+    """Return whether there may be other local minima than `theta`, and it is cheap to look for them."""
+    if space.loss.n_rows * space.rank**2 > RESTART_WORK:
+        return False
+    return bool(FirthPoint(space, theta).variances.max() > DOUBTFUL_VARIANCE)
 
 
 def goal_of(stop: Stop) -> Goal:

@@ -15,7 +15,7 @@ from fastlogreg.inference.whitening import Whitening
 from fastlogreg.kernels.arguments import LEAST_CURVATURE, ROUND_OFF
 from fastlogreg.solvers.outcome import Status
 
-# From zero, a step changes the log-odds by at most about this along each eigenvector. Later ones may double θ.
+# From zero, a step changes the log-odds by at most about this along each eigenvector. Later, θ may double.
 LONGEST_MOVE = 4.0
 # A step must achieve this fraction of the decrease that the gradient predicts.
 SUFFICIENT_DECREASE = 1e-2
@@ -51,7 +51,7 @@ def descend(
     free: np.ndarray | None = None,
     on_step: Callable[[float], None] | None = None,
 ) -> Minimum:
-    """Go from `point` to a local minimum, along the orthonormal columns of `free`, or else in any direction."""
+    """Go from `point` to a local minimum, along the orthonormal columns of `free` if it is given."""
     n_steps = 0
     while np.isfinite(point.value):
         gradient, hessian = point.derivatives()

@@ -1,8 +1,8 @@
 """Likelihood-ratio tests and profile intervals, from refits with some terms held still.
 
 Let f be the criterion, and P(t) its minimum with one term held at a distance t from its estimate. The ends of
-an interval solve r(t) = z, where r = √(2·(P(t) − min f)) and z is a normal quantile. Since r is nearly linear,
-Newton's method takes few refits. Under Firth's criterion, every refit keeps the whole model's penalty.
+an interval solve r(t) = z, where r = √(2·(P(t) − min f)) and z is a normal quantile. Since r is nearly
+linear, Newton's method takes few refits. Firth's refits all keep the penalty of the whole model.
 """
 
 from operator import attrgetter
@@ -11,7 +11,8 @@ import numpy as np
 
 from fastlogreg.caching import cached_property
 from fastlogreg.compat import ConvergenceWarning
-from fastlogreg.inference.criteria import Criterion
+from fastlogreg.inference.criteria import Criterion, firth_criterion
+from fastlogreg.inference.firth import is_worth_restarting
 from fastlogreg.inference.local_minimum import Goal, Minimum, descend
 from fastlogreg.inference.whitening import Whitening
 from fastlogreg.kernels.arguments import ROUND_OFF
@@ -34,6 +35,8 @@ MOST_REFITS = 80
 GROWTH = 3.0
 # A separated term's end is infinite if r stays below FLAT out to FAR times the length of the whole estimate.
 FLAT, FAR = 1e-2, 8.0
+# Other local minima of Firth's criterion are sought from these multiples of the free part of the estimate.
+RESTART_MULTIPLES = (0, 2, 4)
 # The criterion may differ by this fraction between evaluations of the same data.
 SAME_VALUE = 1e-9
 
@@ -76,6 +79,23 @@ class Profiler:
             point = min(cold, point, key=attrgetter("value"))
         return descend(self.criterion, self.space, point, REFIT, free)
 
+    @cached_property
+    def restarts(self) -> bool:
+        """This tells whether a refit that decides a figure is repeated from other starts."""
+        return self.criterion is firth_criterion and is_worth_restarting(self.space, self.optimum.theta)
+
+    def lowest_refit(self, refit: Minimum, free: np.ndarray) -> Minimum:
+        """Return `refit`, or a clearly lower local minimum under the same constraints if one is found."""
+        if not self.restarts:
+            return refit
+        held_part = refit.theta - free @ (refit.theta @ free)
+        for multiple in RESTART_MULTIPLES:
+            start = held_part + multiple * free @ (self.optimum.theta @ free)
+            other = descend(self.criterion, self.space, self.criterion(self.space, start), REFIT, free)
+            if other.status is Status.CONVERGED and other.value < refit.value - REQUIRED_GAP:
+                refit = other
+        return refit
+
     def deviance(self, refit: Minimum) -> float:
         """Return twice the rise of the criterion above its optimum."""
         return max(0.0, 2 * (refit.value - self.optimum.value))
@@ -89,7 +109,7 @@ class Profiler:
         theta = self.optimum.theta
         responses = self.covariance @ held
         start = theta - responses @ np.linalg.lstsq(held.T @ responses, theta @ held)[0]
-        refit = self.refit(free @ (start @ free), free)
+        refit = self.lowest_refit(self.refit(free @ (start @ free), free), free)
         return self.deviance(refit) if refit.status is Status.CONVERGED else failed()
 
     def interval(self, term: int, z: float) -> tuple[float, float]:
@@ -112,21 +132,30 @@ class Profiler:
         inside, outside = 0.0, np.inf
         for _ in range(MOST_REFITS):
             refit = self.refit(theta + t * tangent, free)
+            is_closed = outside - inside <= ROOT_TOLERANCE**2 * t
+            is_end = is_closed or abs(np.sqrt(self.deviance(refit)) - z) <= ROOT_TOLERANCE
+            if is_end and (lowest := self.lowest_refit(refit, free)) is not refit:
+                refit = lowest
+                is_end = False
+                outside = np.inf
             r = np.sqrt(self.deviance(refit))
             if r < z:
                 inside = t
-            else:
+            elif refit.status is Status.CONVERGED:
                 outside = t
+            else:  # it is only an upper bound on P, so a shorter step is tried
+                t = (inside + t) / 2
+                continue
             if is_separated and r < min(FLAT, z) and t > FAR * size:
                 return np.inf
             derivative = float(refit.gradient @ direction)  # of P
             proposal = t + (z - r) * r / derivative if derivative > 0 and r > FLAT * z else np.inf
-            is_closed = outside - inside <= ROOT_TOLERANCE**2 * t
-            if abs(r - z) <= ROOT_TOLERANCE or is_closed:
+            if is_end:
                 if refit.status is not Status.CONVERGED:
                     break
                 return proposal if inside <= proposal <= min(outside, GROWTH * t) else t
-            tangent = (refit.theta - theta) / t
+            if r < z or not inside:  # a refit beyond the end may have left the lowest local minimum
+                tangent = (refit.theta - theta) / t
             if not inside < proposal < outside:
                 proposal = (inside + outside) / 2
             t = min(proposal, GROWTH * t)
@@ -142,8 +171,8 @@ def split_directions(constraints: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def failed() -> float:
     """Warn that a refit has not converged, and return NaN in place of its result."""
     warn(
-        "A refit for a likelihood-ratio test or a profile interval failed to converge, so that figure is NaN. "
-        "Columns may be nearly collinear or hold extreme values.",
+        "A refit for a likelihood-ratio test or a profile interval failed to converge, so that figure is "
+        "NaN. Columns may be nearly collinear or hold extreme values.",
         ConvergenceWarning,
     )
     return np.nan

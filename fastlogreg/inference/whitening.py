@@ -27,9 +27,13 @@ class Whitening:
         self.basis = self.inverse.root
         if self.inverse.level_root.shape[1]:
             self.basis = np.hstack([self.inverse.level_root.toarray(), self.basis])
-        self.rank = self.basis.shape[1]
+        self.rank = self.inverse.rank
         inflation = np.sum((self.basis / self.inverse.scale[:, None]) ** 2, axis=1)
         self.is_nearly_collinear = bool(inflation.max() > LARGEST_GRAM_INFLATION)
+        if self.basis.shape[1] > self.rank:  # it also spans shifts of all classes, which change nothing
+            eigenvalues, directions = np.linalg.eigh(self.matrix(uniform_hessian(loss)))
+            kept = slice(len(eigenvalues) - self.rank, None)
+            self.basis = self.basis @ (directions[:, kept] / np.sqrt(eigenvalues[kept]))
         # A step of this length changes the rows' log-odds by about 1, as a root mean square.
         self.unit_length = float(np.sqrt(loss.class_totals.sum() / 4))
 

@@ -22,7 +22,8 @@ from fastlogreg.messages import listing, warn
 EXPLANATIONS = {
     "one class": "only one class has any weight, and is predicted for every row",
     "no rows": "no row has any weight, so the coefficients are zero",
-    "separated": "some rows' classes are perfectly separated, so only a penalty, such as 'firth', gives a finite optimum",
+    "separated": "some rows' classes are perfectly separated, so only a penalty gives a finite optimum "
+    "(try penalty='firth')",
     "out of iterations": "max_iter was reached",
     "stalled": "round-off keeps the optimum from being confirmed",
     "unrepresentable": "the optimum depends on the last digits of some columns",
