@@ -75,7 +75,9 @@ class Whitening:
         contrasts = self.terms.contrasts[aliased] @ self.terms.against_base(np.eye(len(scale))).T
         norms = np.linalg.norm(contrasts * scale, axis=1, keepdims=True)
         # A contrast c is determined if c = c·V·Vᵀ·H₀.
-        to_coordinates = uniform_hessian(self.loss).project(np.ascontiguousarray(self.basis.T))[0]
+        uniform = uniform_hessian(self.loss)
+        products = [uniform.product(self.coefficients(axis)) for axis in np.eye(self.rank)]
+        to_coordinates = np.reshape(products, (self.rank, len(scale)))
         undetermined_parts = (contrasts - self.term_rows[aliased] @ to_coordinates) * scale / norms
         combinations, sizes, _ = np.linalg.svd(undetermined_parts, full_matrices=False)
         return np.vstack([rows, combinations[:, sizes < INVOLVED].T @ (self.term_rows[aliased] / norms)])
