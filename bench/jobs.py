@@ -235,21 +235,6 @@ def standard_errors(scale: float, seed: int) -> Contest:
     )
 
 
-def firth_fit(library: str, w: Workload) -> Call:
-    if library == OURS:
-        model = import_module("fastlogreg").LogisticRegression(penalty="firth")
-    else:
-        model = import_module("firthmodels").FirthLogisticRegression(backend="numba")
-    return lambda: np.append(model.fit(w.X, w.y).coef_, model.intercept_)
-
-
-def firth(scale: float, seed: int) -> Contest:
-    w = Workload(*generators.gaussian(scaled(100_000, scale), 30, seed))
-    ours = Entrant(OURS, "", partial(firth_fit, OURS))
-    peer = Entrant("firthmodels", "numba", partial(firth_fit, "firthmodels"))
-    return Contest(f"Firth's fit, {len(w.y):,} × 30", w, ours, [peer], as_is, accuracy=1e-3, required=3)
-
-
 def metric_call(name: str, library: str, data: tuple[np.ndarray, np.ndarray]) -> Call:
     if library == OURS:
         function = getattr(import_module("fastlogreg.metrics"), name)
@@ -398,7 +383,6 @@ JOBS: dict[str, Callable[[float, int], Contest]] = {
     "path_wide": partial(path, WORKLOADS["wide_l1"]),
     "path_tall": partial(path, lambda scale, seed: WORKLOADS["messy_l1"](scale / 10, seed)),
     "standard_errors": standard_errors,
-    "firth": firth,
     "confusion_matrix": partial(metric, "confusion_matrix", 10),
     "log_loss": partial(metric, "log_loss", 10),
     "roc_auc": partial(metric, "roc_auc", 3),

@@ -16,6 +16,7 @@ import numpy as np
 from bench import fits, frames, many, measure, report
 from bench.arguments import matching, positive
 from bench.contest import Contest, Referee
+from bench.firth_race import firth
 from bench.jobs import JOBS
 from bench.workloads import WORKLOADS, Maker, file_workloads
 
@@ -55,6 +56,7 @@ def select(options: argparse.Namespace) -> dict[str, Callable[[float, int], Cont
             WORKLOADS,
             frames.frame_races("frame", frames.generated) | frames.LARGE_RACES | JOBS | many.RACES,
         )
+        others["firth"] = firth
         others["dict_row"] = partial(frames.dict_row, frames.generated)
     elif options.data.suffix == ".parquet":
         if options.target is None:
