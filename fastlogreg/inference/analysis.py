@@ -1,11 +1,11 @@
 """The steps from a fitted model and its data to a `Summary`."""
 
-from collections.abc import Container
 from typing import cast
 
 import numpy as np
 
 from fastlogreg.design.table_matrix import WIDE_LEVELS
+from fastlogreg.inference.counts_by_level import class_counts
 from fastlogreg.inference.covariance import estimate_covariance
 from fastlogreg.inference.criteria import firth_criterion, ordinary_criterion
 from fastlogreg.inference.firth import firth_information
@@ -17,6 +17,7 @@ from fastlogreg.inference.ratio_figures import RatioFigures
 from fastlogreg.inference.summary import Summary
 from fastlogreg.inference.terms import Terms
 from fastlogreg.inference.whitening import Whitening
+from fastlogreg.messages import unused_name
 from fastlogreg.objective.memory_loss import MemoryLoss
 from fastlogreg.problem import Problem
 from fastlogreg.solvers.tolerance import Stop
@@ -53,9 +54,13 @@ def summarise(
 
     names = [unused_name("intercept", coef_names), *coef_names] if problem.loss.has_intercept else coef_names
     shape = (len(names),) if len(classes) == 2 else (len(classes) - 1, len(names))
+    order = [base, *np.delete(range(len(classes)), base)]
+    outcome = (
+        None if hasattr(data.y, "chunks") else getattr(data.y, "name", None)
+    )  # Dask names its arrays itself
     return Summary(
         names=np.array(names, object),
-        classes=classes[[base, *np.delete(range(len(classes)), base)]],
+        classes=classes[order],
         coef=np.where(is_undetermined, np.nan, terms.values(coef)).reshape(shape),
         reasons=found.reasons.reshape(shape),
         cov_factors=covariance.factors,
@@ -72,15 +77,12 @@ def summarise(
         references=reference_rows(problem, len(names)),
         wide_factors=wide_factors(problem, len(names)),
         is_firth=is_firth,
+        outcome=outcome if isinstance(outcome, str) else None,
+        encoder=problem.encoder,
+        has_offset=problem.has_offset,
+        class_counts=class_counts(data)[order],
         _ratios=ratios,
     )
-
-
-def unused_name(name: str, taken: Container[str]) -> str:
-    """Return the name in as many brackets as it takes to differ from the user's names."""
-    while name in taken:
-        name = f"({name})"
-    return name
 
 
 def reference_rows(problem: Problem, n_terms: int) -> tuple[tuple[int, str], ...]:

@@ -10,10 +10,12 @@ import numpy as np
 
 from fastlogreg.caching import cached_property
 from fastlogreg.deferred import special
+from fastlogreg.frames.encoder import Encoder
 from fastlogreg.inference.factored import ProductSum, diagonal_of, matrix_from
 from fastlogreg.inference.ratio_figures import PRINTED_LEVEL, RatioFigures
+from fastlogreg.inference.reports import Reports, as_frame, normal_quantile
 
-HEADINGS = ("coef", "std err", "z", "p", "[2.5%", "97.5%]", "odds ratio")
+HEADINGS = ("coef", "std err", "z", "p", "[2.5%", "97.5%]", "odds ratio", "[2.5%", "97.5%]")
 EXPLANATIONS = {
     "aliased": "the term is a linear combination of others. Drop one of them, or merge levels.",
     "separated": "the term predicts some rows perfectly, so it has no finite estimate. Merge or drop it.",
@@ -27,7 +29,7 @@ PRINTED_LEVELS = 3
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Summary:
+class Summary(Reports):
     """Estimates and their uncertainty, from `model.summary`.
 
     Arrays have an entry for each of `names`; with more than two classes, a row of them for each of
@@ -57,6 +59,10 @@ class Summary:
         Under sampling or class weights, and for fractional outcomes, these rest on a pseudo-likelihood, and
         `aic` and `bic` are NaN.
     n_obs, n_parameters, n_groups
+    n_events : float
+        The rows or trials outside the base class, with frequency weights but no others. It may be NaN.
+    outcome : str or None
+        The name of y, if it had one.
     references : tuple of (int, str)
         For each reference level, the position in `names` before which it is printed, and its name.
     wide_factors : tuple of (str, int, int)
@@ -83,6 +89,10 @@ class Summary:
     wide_factors: tuple[tuple[str, int, int], ...] = ()
     cov_factors: ProductSum | None = None  # those pickles hold `cov` itself
     is_firth: bool = False
+    outcome: str | None = None
+    encoder: Encoder | None = None
+    has_offset: bool = False
+    class_counts: np.ndarray | None = None  # as `counts_by_level.py` describes
     _ratios: RatioFigures | None = None
 
     @property
@@ -138,6 +148,10 @@ class Summary:
             return np.exp(self.coef)
 
     @property
+    def n_events(self) -> float:
+        return np.nan if self.class_counts is None else float(self.class_counts[1:, 0].sum())
+
+    @property
     def aic(self) -> float:
         return self._criterion(2)
 
@@ -152,24 +166,19 @@ class Summary:
 
     def conf_int(self, level: float = 0.95) -> np.ndarray:
         """Return Wald or profile intervals for `coef`, with the lower and upper ends along a last axis."""
-        if not 0 < level < 1:
-            raise ValueError(f"level must lie between 0 and 1, such as 0.95. Got {level!r}.")
+        quantile = normal_quantile(level)
         if self._ratios:
             return self._ratios.intervals(level).reshape(*self.coef.shape, 2)
-        reach = -special.ndtri((1 - level) / 2) * self.std_err
+        reach = quantile * self.std_err
         return np.stack([self.coef - reach, self.coef + reach], axis=-1)
 
     def to_frame(self, level: float = 0.95, backend: str = "pandas") -> Any:
         """A "pandas", "polars" or "pyarrow" table with a row for each term, which pandas has as its index."""
-        import narwhals as nw
-
         keys = {"term": self.names.tolist() * (len(self.classes) - 1)}
         if len(self.classes) > 2:
             keys = {"class": self.classes[1:].repeat(len(self.names)).tolist()} | keys
         figures = {name: values.ravel() for name, values in self._figures(level).items()}
-        columns = keys | figures | {"reason": self.reasons.ravel().tolist()}
-        frame = nw.from_dict(columns, backend=backend)  # type: ignore[arg-type]
-        return nw.maybe_set_index(frame, list(keys)).to_native()
+        return as_frame(keys, figures | {"reason": self.reasons.ravel().tolist()}, backend)
 
     def __repr__(self) -> str:
         tables = {
@@ -226,9 +235,11 @@ class Summary:
         }
         likelihood = "Pseudo-log-likelihood" if self.is_pseudo_likelihood else "Log-likelihood"
         criteria = "" if self.is_pseudo_likelihood else f"AIC {self.aic:,.2f}   BIC {self.bic:,.2f}   "
+        has_events = len(self.classes) == 2 and not np.isnan(self.n_events)
+        events = f"{self.n_events:,.15g} events, " if has_events else ""
         title = "Firth's logistic regression" if self.is_firth else "Logistic regression"
         return [
-            f"{title}: {self.n_obs:,.15g} observations, {self.n_parameters:,} parameters, "
+            f"{title}: {self.n_obs:,.15g} observations, {events}{self.n_parameters:,} parameters, "
             f"{errors[self.cov_type]}",
             f"{likelihood} {self.log_likelihood:,.2f}   Deviance {self.deviance:,.2f}   "
             f"Null deviance {self.null_deviance:,.2f}",
@@ -238,7 +249,10 @@ class Summary:
     def _tables(self) -> list[tuple[str, list[list[str]]]]:
         """Return a title and lines of cells for each class, with the headings as the first line."""
         base, *others = self.classes.tolist()
-        figures = np.stack(list(map(np.atleast_2d, self._figures(PRINTED_LEVEL).values())), axis=-1)
+        columns = self._figures(PRINTED_LEVEL)
+        with np.errstate(over="ignore"):
+            ratio_ends = np.exp([columns["lower"], columns["upper"]])
+        figures = np.stack(list(map(np.atleast_2d, [*columns.values(), *ratio_ends])), axis=-1)
         tables = []
         for label, block, reasons in zip(others, figures, np.atleast_2d(self.reasons), strict=True):
             # Each line has its position in `names`. Those that stand for no term come first there.

@@ -18,13 +18,13 @@ from fastlogreg.estimators.classifier import is_learned
 from fastlogreg.estimators.linear_model import LinearModel
 from fastlogreg.estimators.logistic import LogisticRegression
 from fastlogreg.frames.products import TableProducts
-from fastlogreg.inference.analysis import unused_name
+from fastlogreg.inference.reports import as_frame
 from fastlogreg.inputs.alignment import misalignment
 from fastlogreg.inputs.containers import refuse_dask
 from fastlogreg.kernels.arguments import MARGINS
 from fastlogreg.kernels.tasks import by_rows, using_threads
 from fastlogreg.many.grouping import as_keys, model_of_each_row, plain_key, split_off_groups
-from fastlogreg.messages import warn
+from fastlogreg.messages import unused_name, warn
 from fastlogreg.pickling import FORMAT_VERSION, VERSION_KEY, public, without_version
 from fastlogreg.storage import model_file
 from fastlogreg.storage.values import dict_of
@@ -148,8 +148,6 @@ class ManyModels(LinearModel, Mapping[Any, LogisticRegression]):
 
         The columns are the status, the intercept and the coefficients, and then any standard errors.
         """
-        import narwhals as nw
-
         names = self.coef_names_.tolist()
         figures = {unused_name("intercept", names): self.intercept_} | dict(
             zip(names, self.coef_.T, strict=True)
@@ -161,9 +159,9 @@ class ManyModels(LinearModel, Mapping[Any, LogisticRegression]):
         keys = self.keys_.tolist() if self.keys_.dtype.kind in "OU" else self.keys_
         if backend != "pandas" and not all(isinstance(own, str | Number | date | np.generic) for own in keys):
             keys = list(map(str, keys))  # as for tuples, and pandas' periods and intervals
-        columns = {key: keys, unused_name("status", figures): self.status_.tolist()} | figures
-        frame = nw.from_dict(columns, backend=backend)  # type: ignore[arg-type]
-        return nw.maybe_set_index(frame, key).to_native()
+        return as_frame(
+            {key: keys}, {unused_name("status", figures): self.status_.tolist()} | figures, backend
+        )
 
     def save(self, path: str | os.PathLike[str], metadata: Any = None) -> None:
         """Write all the models to one file for `fastlogreg.load`, as `LogisticRegression.save` does one."""
