@@ -204,3 +204,49 @@ def test_empty_and_separated_cells_touch_only_their_own_rows():
         summary = summary_of(X[["race", "dose"]], y * (X.race != "c"))
     assert summary.test_terms().statistic.isna().tolist() == [True, False]
     assert (np.isnan(summary.predict_interval(X)[:, 0]) == (X.race == "c")).all()
+
+
+@pytest.mark.parametrize("method", ["wald", "likelihood"])
+def test_an_empty_cell_of_a_reference_level_costs_one_degree_of_freedom(method):
+    frame = X[["race", "smoke", "age"]][(X.race != "a") | (X.smoke == "no")]
+    summary = summary_of(frame, y[frame.index], Encoder(interactions=[("race", "smoke")]), method=method)
+    assert (summary.reasons == "aliased").sum() == 3
+    data = frame.assign(y=y[frame.index], cell=1.0 * ((frame.race == "c") & (frame.smoke == "yes")))
+    whole, reduced = (
+        smf.logit("y ~ race + smoke + age" + extra, data).fit(disp=False, tol=1e-12)
+        for extra in (" + cell", "")
+    )
+    expected = whole.tvalues["cell"] ** 2 if method == "wald" else 2 * (whole.llf - reduced.llf)
+    assert_allclose(summary.test_terms().loc["race:smoke", ["statistic", "df"]], [expected, 1], rtol=1e-5)
+    assert_allclose(summary.predict_interval(frame), whole.get_prediction(data).conf_int(), rtol=1e-6)
+    assert (np.isnan(summary.predict_interval(X[list(frame)])[:, 0]) == ~X.index.isin(frame.index)).all()
+
+
+@pytest.mark.parametrize("copy", [lambda age: 2 * age, lambda age: 1e6 + age, lambda age: 0 * age + 3])
+def test_an_aliased_column_leaves_the_other_figures_as_they_are(copy):
+    plain = X[["age", "dose", "race"]]
+    frame = plain.assign(copy=copy(X.age))
+    summary, expected = summary_of(frame, y), summary_of(plain, y)
+    assert_allclose(summary.predict_interval(frame), expected.predict_interval(plain), rtol=1e-6)
+    effects = summary.marginal_effects(frame)
+    assert effects.loc["copy"].isna().all()
+    assert_allclose(effects[1:-1], expected.marginal_effects(plain)[1:], rtol=1e-5)
+    assert summary.test_terms().df["copy"] == 0
+
+
+def test_separated_rows_add_nothing_to_the_effects_of_other_columns():
+    frame, is_kept = X[["age", "race"]], X.race != "c"
+    with pytest.warns(ConvergenceWarning):
+        summary = summary_of(frame, y * is_kept)
+    effects = summary.marginal_effects(frame)
+    fit = smf.logit("y ~ age + race", frame.assign(y=y)[is_kept]).fit(disp=False, tol=1e-12).get_margeff()
+    expected = is_kept.mean() * np.array([fit.margeff[-1], fit.margeff_se[-1]])
+    assert_allclose(effects.loc["age", ["effect", "std_err"]], expected, rtol=1e-5)
+    assert effects.loc["race=c"].isna().all()
+
+
+def test_a_missing_lower_limit_stays_the_lower_one(monkeypatch):
+    summary = summary_of(X[["age"]], y)
+    monkeypatch.setattr(type(summary), "conf_int", lambda *_: np.array([[0, 0], [np.nan, 1]]))
+    assert_allclose(summary.odds_ratios()[["lower", "upper"]], [[np.nan, np.e]])
+    assert_allclose(summary.odds_ratios(per={"age": -1})[["lower", "upper"]], [[1 / np.e, np.nan]])

@@ -34,7 +34,7 @@ def test_tests_and_intervals_follow_their_definitions(penalty, separated):
         assert_allclose([deviance(X, y, {j: end}, **known) for end in ends], chi2.ppf(0.99, 1), atol=1e-5)
     for positions in ([1, 2], [0, 1, 2]):
         expected = deviance(X, y, dict.fromkeys(positions, 0), **known)
-        assert_allclose(summary._ratio_statistic(positions), expected, atol=1e-6)
+        assert_allclose(summary._ratio_test(positions)[0], expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("n_classes", [2, 3])
@@ -47,7 +47,7 @@ def test_ratio_tests_agree_with_statsmodels(n_classes):
     summary = by_likelihood(X, y, base_class=1)
     for positions in ([0], [2], [1, 3]):
         reduced = sm.MNLogit(y, np.delete(A, positions, axis=1)).fit(disp=False).llf
-        assert_allclose(summary._ratio_statistic(positions), 2 * (whole - reduced), atol=1e-7)
+        assert_allclose(summary._ratio_test(positions)[0], 2 * (whole - reduced), atol=1e-7)
 
 
 def test_many_classes_of_a_table_profile_as_their_pairs_do():
@@ -79,7 +79,7 @@ def test_complete_separation():
     intercept, slope = summary.conf_int()
     assert_array_equal([*intercept, slope[1]], [-np.inf, np.inf, np.inf])
     assert_allclose(deviance(X, y, {1: slope[0]}, firth=False), chi2.ppf(0.95, 1), atol=1e-5)
-    assert_allclose(summary._ratio_statistic([1]), 12 * np.log(2))
+    assert_allclose(summary._ratio_test([1])[0], 12 * np.log(2))
 
 
 @pytest.mark.parametrize("penalty", [None, "firth"])
@@ -88,8 +88,8 @@ def test_aliased_terms_are_tested_by_what_they_add(penalty):
     plain = by_likelihood(X, y, penalty)
     summary = by_likelihood(np.column_stack([X, 1e6 * X[:, 0], np.zeros(len(y))]), y, penalty)
     assert np.isnan(summary.p_value[[1, 4, 5]]).all() and np.isnan(summary.conf_int()[[1, 4, 5]]).all()
-    assert summary._ratio_statistic([1]) == summary._ratio_statistic([5]) == 0
-    assert_allclose(summary._ratio_statistic([1, 2, 4, 5]), plain._ratio_statistic([1, 2]))
+    assert summary._ratio_test([1])[0] == summary._ratio_test([5])[0] == 0
+    assert_allclose(summary._ratio_test([1, 2, 4, 5])[0], plain._ratio_test([1, 2])[0])
 
 
 @pytest.mark.parametrize("penalty", [None, "firth"])
@@ -111,7 +111,7 @@ def test_defaults_and_tables():
     assert_array_equal(summary.to_frame(0.8)[["lower", "upper"]], summary.conf_int(0.8))
     assert f"{summary.conf_int()[1, 1]:#.4g}" in str(summary) and "penalised likelihood" in str(summary)
     with pytest.raises(ValueError, match="method='likelihood'"):
-        wald._ratio_statistic([1])
+        wald._ratio_test([1])
 
 
 def test_too_many_coefficients(monkeypatch):

@@ -245,8 +245,18 @@ def test_contributions_add_up_to_the_margin():
     np.testing.assert_allclose(
         model.contributions(array, label=2, backend="polars"), array.toarray() * model.coef_[2]
     )
-    with pytest.raises(ValueError, match="label must be one of"):
+    with pytest.raises(ValueError, match="Pass label= one of"):
         model.contributions(array)
+
+
+def test_ties_leave_a_spline_its_degrees_of_freedom():
+    X = pd.DataFrame({"gain": np.r_[np.zeros(900), 1:101], "flag": np.arange(1000) % 2})
+    assert np.linalg.matrix_rank(Encoder(splines={"gain": 4, "flag": 4}).fit_transform(X)) == 4 + 1
+
+
+def test_edges_that_print_alike_keep_their_own_bins():
+    X = pd.DataFrame({"x": [0.7 - 0.4, 0.3, 0.1 + 0.2, 1] * 25})
+    assert len(set(Encoder(bins={"x": 20}).fit(X).get_feature_names_out())) == 4
 
 
 def in_sqlite(frame, expression):
@@ -272,6 +282,26 @@ class TestSql:
         new.loc[::7, "race"] = "new"
         model = LogisticRegression(C=C, encoder=every_term(missing="indicator", unknown="ignore")).fit(X, y)
         np.testing.assert_allclose(database(new, model.to_sql()), model.predict_proba(new)[:, 1], rtol=1e-9)
+
+    @pytest.mark.parametrize("bins", [[0.3, 3.1, 3.2, 4.3], 7])
+    @pytest.mark.parametrize("trained_on", [np.float32, np.float64])
+    def test_float32_decimals_fall_in_the_same_bins(self, database, bins, trained_on):
+        rng = np.random.default_rng(0)
+        X, y = pd.DataFrame({"x": rng.integers(0, 60, 900) / 10}), rng.integers(0, 2, 900)
+        model = LogisticRegression(encoder=Encoder(bins={"x": bins}))
+        expected = model.fit(X, y).predict_proba(X)[:, 1]
+        model.fit(X.astype(trained_on), y)
+        for new in (X, X.astype(np.float32)):
+            np.testing.assert_allclose(model.predict_proba(new)[:, 1], expected, rtol=1e-9)
+            np.testing.assert_allclose(database(new, model.to_sql()), expected, rtol=1e-9)
+
+    def test_rare_levels_share_a_branch(self, database):
+        levels = np.array([*"ab" * 300, *(f"r{k}" for k in range(300))])
+        X = pd.DataFrame({"g": levels, "h": np.random.default_rng(0).permutation(levels)})
+        encoder = Encoder(min_frequency=5, interactions=[("g", "h")])
+        model = LogisticRegression(encoder=encoder).fit(X, np.arange(900) % 3 == 0)
+        assert len(model.to_sql()) < 30_000
+        np.testing.assert_allclose(database(X, model.to_sql()), model.predict_proba(X)[:, 1], rtol=1e-9)
 
     def test_names_and_levels_stay_text(self, database):
         rng = np.random.default_rng(0)

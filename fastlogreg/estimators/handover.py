@@ -64,6 +64,8 @@ class Handover(LinearModel):
     def to_sql(self, *, label: Any = None, offset: str | None = None) -> str:
         """One SQL expression for the probability of a class, from columns with the training columns' names.
 
+        It is standard SQL. Do not run it where a backslash escapes a quote, as in MySQL.
+
         Parameters
         ----------
         label : class label, default=None
@@ -97,5 +99,5 @@ class Handover(LinearModel):
         if label is None and len(classes) == 2:
             return 1
         if label not in classes:
-            raise ValueError(f"label must be one of the classes [{listing(classes)}], but is {label!r}.")
+            raise ValueError(f"Pass label= one of the classes [{listing(classes)}]. Got {label!r}.")
         return classes.index(label)

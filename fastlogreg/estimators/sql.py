@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fastlogreg.frames.curves import Binned, Spline
+from fastlogreg.frames.curves import Binned, Spline, in_float32
 from fastlogreg.frames.features import UNSEEN, Categorical, Numeric
 from fastlogreg.frames.interactions import Feature, Interaction, member_width, unseen_encoding
 from fastlogreg.frames.layout import Layout
@@ -55,6 +55,12 @@ def case(branches: Sequence[tuple[str, str]], otherwise: str, subject: str = "")
     return f"{opening} {listed} ELSE {otherwise} END" if branches else otherwise
 
 
+def at_most(value: str, edge: float) -> str:
+    """Return the condition that a value is in the bin with this upper edge, or in a lower one."""
+    or_rounded = f" OR {value} = {number(in_float32(edge))}" if in_float32(edge) > edge else ""
+    return f"{value} <= {number(edge)}{or_rounded}"
+
+
 class Writer:
     def __init__(self, layout: Layout, names: Sequence[str]) -> None:
         """`names` are those of the input columns in the database."""
@@ -62,7 +68,10 @@ class Writer:
         self.columns = {key: identifier(name) for key, name in zip(layout.names, names, strict=True)}
 
     def probability(self, coef: np.ndarray, intercept: np.ndarray, offset: list[str]) -> str:
-        """Return 1 / (1 + Σₖ exp(zₖ)), where zₖ is another class's margin less the wanted one's."""
+        """Return 1 / (1 + Σₖ exp(zₖ)), where zₖ is another class's margin less the wanted one's.
+
+        `coef` and `intercept` have a row for each zₖ. `offset` holds any SQL that is added to it.
+        """
         odds = []
         for own, constant in zip(coef, intercept, strict=True):
             parts = [number(constant), *self.terms(own), *offset]
@@ -117,13 +126,24 @@ class Writer:
         if isinstance(feature, Binned):
             value = self.or_null(feature)
             below = [
-                (f"{value} <= {number(edge)}", of_level(label))
+                (at_most(value, edge), of_level(label))
                 for edge, label in zip(feature.edges, feature.labels, strict=False)
             ]
             return case([(f"{value} IS NULL", of_level(None)), *below], of_level(feature.labels[-1]))
         column = self.columns[feature.name]
-        known = [(literal(level), of_level(level)) for level in feature.code_of if level is not None]
-        return case([(f"{column} IS NULL", of_level(None))], case(known, unseen, column))
+        by_code: dict[int, list[Any]] = {}  # pooled rare levels share a code, and so a branch
+        for level, code in feature.code_of.items():
+            if level is not None:
+                by_code.setdefault(code, []).append(level)
+        single = [
+            (literal(levels[0]), of_level(levels[0])) for levels in by_code.values() if len(levels) == 1
+        ]
+        pooled = [
+            (f"{column} IN ({', '.join(map(literal, levels))})", of_level(levels[0]))
+            for levels in by_code.values()
+            if len(levels) > 1
+        ]
+        return case([(f"{column} IS NULL", of_level(None)), *pooled], case(single, unseen, column))
 
     def spline(self, feature: Spline, coef: np.ndarray) -> str:
         value = self.filled(feature)

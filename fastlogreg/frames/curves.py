@@ -4,6 +4,7 @@ The fields of these classes are keys in model files and pickles, so their names 
 """
 
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from numbers import Real
 from typing import Any
@@ -21,6 +22,8 @@ from fastlogreg.frames.statistics import LevelCounts, NumericSums
 
 # A label shows at least this many digits of a number that is not whole.
 LABEL_DIGITS = 4
+# A float32 keeps this many digits of any decimal.
+FLOAT32_DIGITS = 6
 
 # A number of columns or of bins, or else the knots or the edges themselves.
 Wanted = int | list[float]
@@ -65,7 +68,7 @@ class Spline:
     def functions(self, values: np.ndarray) -> np.ndarray:
         """Return rows × `n_functions`, for values that are not missing."""
         origins, polynomials = self.pieces
-        # SciPy measures the first piece from its left end, so that line gets an end of its own.
+        # SciPy needs a finite left end as the origin of the first piece, so that moves left by `length`.
         length = origins[-1] - origins[0]
         shifted = polynomials.copy()
         shifted[3, 0] -= length * shifted[2, 0]
@@ -91,8 +94,32 @@ class Binned(Categorical):
         return sum([-np.inf, *self.edges, np.inf][k : k + 2]) / 2 if self.edges else 0.0
 
     def as_factor(self, values: np.ndarray) -> Factors:
-        codes = np.where(np.isnan(values), 0, 1 + np.searchsorted(self.edges, values))
+        codes = np.where(np.isnan(values), 0, 1 + bin_of(self.edges, values))
         return codes.astype(np.min_scalar_type(len(self.edges) + 1)), [None, *self.labels]
+
+
+def in_float32(edge: float) -> float:
+    """Return the value that a float32 column holds for a short decimal, such as 3.2, or else the edge."""
+    is_short_decimal = edge % 1 and float(f"{edge:.{FLOAT32_DIGITS}g}") == edge
+    return float(np.float32(edge)) if is_short_decimal else edge
+
+
+def as_written(value: float) -> float:
+    """Undo `in_float32`."""
+    decimal = float(f"{value:.{FLOAT32_DIGITS}g}")
+    return decimal if in_float32(decimal) == value else value
+
+
+def bin_of(edges: list[float], values: np.ndarray) -> np.ndarray:
+    """Return each value's bin. A value that stands for an edge in float32 counts as that edge."""
+    bins = np.searchsorted(edges, values)
+    return bins - (values == float32_edges(tuple(edges))[bins])
+
+
+@lru_cache
+def float32_edges(edges: tuple[float, ...]) -> np.ndarray:
+    """Return the lower edge of each bin, as `in_float32` gives it."""
+    return np.array([np.nan, *map(in_float32, edges)])
 
 
 def number_labels(numbers: list[float]) -> list[str]:
@@ -104,8 +131,8 @@ def number_labels(numbers: list[float]) -> list[str]:
             f"{x:.15g}" if len(f"{x:.15g}") <= 12 else text for x, text in zip(numbers, rounded, strict=True)
         ]
         if len(set(labels)) == len(labels):
-            break
-    return labels
+            return labels
+    return list(map(repr, numbers))
 
 
 def bin_labels(edges: list[float]) -> list[str]:
@@ -114,20 +141,23 @@ def bin_labels(edges: list[float]) -> list[str]:
 
 
 def distribution_for_bins(values: np.ndarray, weights: np.ndarray | None, wanted: Wanted) -> Distribution:
-    """Return a distribution that gives the bins' weights exactly. Given edges stand for their own bins."""
+    """Return the column's distribution. If the edges are given, each value is first moved to its bin's upper
+    edge, so that the distribution holds the bins' weights without rounding."""
     if not isinstance(wanted, int):
         stand_ins = np.append(wanted, np.nextafter(wanted[-1], np.inf))
-        values = np.where(np.isnan(values), np.nan, stand_ins[np.searchsorted(wanted, values)])
+        values = np.where(np.isnan(values), np.nan, stand_ins[bin_of(wanted, values)])
     return Distribution.of(values, weights)
 
 
 def learn_knots(name: Name, distribution: Distribution, wanted: Wanted) -> list[float]:
-    """Return the knots. Quantiles that coincide count once, so a column with ties may get fewer."""
-    knots = (
-        np.unique(distribution.quantiles(wanted, interpolated=True)).tolist()
-        if isinstance(wanted, int)
-        else wanted
-    )
+    """Return the knots. If ties make quantiles coincide, they are quantiles of the distinct values."""
+    knots = wanted
+    if isinstance(knots, int):
+        quantiles = np.unique(distribution.quantiles(knots, interpolated=True))
+        if 0 < len(quantiles) <= knots:
+            distinct = distribution.values
+            quantiles = np.quantile(distinct, np.linspace(0, 1, min(knots + 1, len(distinct))))
+        knots = quantiles.tolist()
     if len(knots) < 2:
         raise ValueError(f"Column {name!r} is constant in the training rows, so it cannot have a spline.")
     return knots
@@ -142,9 +172,10 @@ def learn_bins(
     edges = wanted
     if isinstance(edges, int):
         inner = np.unique(distribution.quantiles(edges, interpolated=False)[1:-1])
-        edges = inner[inner < distribution.values[-1:]].tolist()  # since the last bin would be empty
+        inner = inner[inner < distribution.values[-1:]]  # since the last bin would be empty
+        edges = sorted(set(map(as_written, inner.tolist())))
     labels = bin_labels(edges)
-    totals = np.bincount(np.searchsorted(edges, distribution.values), distribution.weights, len(labels))
+    totals = np.bincount(bin_of(edges, distribution.values), distribution.weights, len(labels))
     weights: dict[Level, float] = dict(zip(labels, totals.tolist(), strict=True))
     weights = {level: weight for level, weight in (weights | {None: sums.missing_weight}).items() if weight}
     if isinstance(reference := references.get(name), Real):

@@ -64,7 +64,8 @@ class Distribution:
         """
         if not len(self.values):
             return self.values
-        ends = np.cumsum(self.weights / min(1, self.weights.min()))
+        least = max(self.weights.min(), 1e-200 * self.weights.max())  # so that the sums stay finite
+        ends = np.cumsum(self.weights / min(1, least))
         ranks = (ends[-1] - 1) * np.arange(n_parts + 1) / n_parts
         lower, upper = (
             self.values.take(ends.searchsorted(np.floor(ranks) + step), mode="clip") for step in (0.5, 1.5)

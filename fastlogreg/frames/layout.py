@@ -78,7 +78,7 @@ class CodedColumns:
 class Layout:
     """Places each term's output columns: a feature for each input column in order, and then interactions.
 
-    Pickles of 0.2.0 hold the attributes that have no default here.
+    Pickles of 0.2.0 lack the three attributes below, and read these defaults.
     """
 
     interactions: Sequence[Interaction] = ()
@@ -148,6 +148,7 @@ class Layout:
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
         def feature_from(column: Mapping[str, Any]) -> Feature:
+            # The first of these fields that a column has tells its kind.
             kinds = {"edges": Binned, "levels": Categorical, "knots": Spline, "name": Numeric}
             return next(kind for key, kind in kinds.items() if key in column)(**column)
 

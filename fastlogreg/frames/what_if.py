@@ -29,6 +29,8 @@ from fastlogreg.messages import listing
 RELATIVE_STEP = 1e-5
 # A curve is drawn through this many points.
 GRID_POINTS = 60
+# A sparse matrix is made dense to change a column, if it has at most this many cells: 1 GB.
+MOST_DENSE_CELLS = 2**27
 
 
 class EncodedRows:
@@ -42,15 +44,18 @@ class EncodedRows:
         self.matrix = check_matrix(X)
         if self.matrix.shape[1] != n_features:
             raise ValueError(f"X has {self.matrix.shape[1]} features, but the model has {n_features}.")
-        predict_rows(
-            self.matrix, np.ones((1, n_features)), np.zeros(1), None, MARGINS, 1
-        )  # refuses bad values
+        # A prediction refuses bad values.
+        predict_rows(self.matrix, np.ones((1, n_features)), np.zeros(1), None, MARGINS, 1)
         self.layout = encoder._fitted_layout() if encoder else Layout(list(map(Numeric, range(n_features))))
 
     @cached_property
     def coded(self) -> CodedColumns:
         """These are the columns of a plain matrix. Those of a table are set when it is read."""
         matrix: Any = self.matrix
+        if is_sparse_matrix(matrix) and matrix.shape[0] * matrix.shape[1] > MOST_DENSE_CELLS:
+            raise ValueError(
+                f"A sparse X may have up to {MOST_DENSE_CELLS:,} cells here. Pass a sample of the rows."
+            )
         numbers = matrix.toarray() if is_sparse_matrix(matrix) else matrix
         return CodedColumns(Columns(self.layout.names, numbers, [], {}, set()), {}, {}, {})
 
@@ -60,9 +65,9 @@ class EncodedRows:
             feature.name in own for own in self.layout.interaction_columns
         )
 
-    def with_level(self, feature: Categorical, offset: int) -> Any:
-        """Return the matrix with every row at the level of this offset, which may be REFERENCE."""
-        levels = self.coded.levels | {feature.name: np.full_like(self.coded.levels[feature.name], offset)}
+    def with_level(self, feature: Categorical, position: int) -> Any:
+        """Return the matrix with every row at the level of this position, which may be REFERENCE."""
+        levels = self.coded.levels | {feature.name: np.full_like(self.coded.levels[feature.name], position)}
         return self.layout.matrix(replace(self.coded, levels=levels))
 
     def with_numbers(self, feature: Numeric | Spline, values: np.ndarray | float) -> Any:
@@ -100,9 +105,9 @@ class EncodedRows:
             )
         keys = [feature.reference_key()] * bool(feature.reference) + feature.output_keys()
         labels = [name.removeprefix("=") for name in output_names(keys, {feature.name: ""})]
-        return labels, map(partial(self.with_level, feature), level_offsets(feature))
+        return labels, map(partial(self.with_level, feature), level_positions(feature))
 
 
-def level_offsets(feature: Categorical) -> list[int]:
-    """Return the offset of each level among the column's outputs, with any reference first."""
+def level_positions(feature: Categorical) -> list[int]:
+    """Return the position of each level among the column's outputs, with any reference first."""
     return [REFERENCE] * bool(feature.reference) + list(range(feature.width))

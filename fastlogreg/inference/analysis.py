@@ -14,6 +14,7 @@ from fastlogreg.inference.null_model import null_model_loss
 from fastlogreg.inference.observations import Observations
 from fastlogreg.inference.profile import Profiler
 from fastlogreg.inference.ratio_figures import RatioFigures
+from fastlogreg.inference.solutions import Solutions
 from fastlogreg.inference.summary import Summary
 from fastlogreg.inference.terms import Terms
 from fastlogreg.inference.whitening import Whitening
@@ -81,6 +82,7 @@ def summarise(
         encoder=problem.encoder,
         has_offset=problem.has_offset,
         class_counts=class_counts(data)[order],
+        _solutions=Solutions(terms.values(coef), found.inverse.null_directions),
         _ratios=ratios,
     )
 

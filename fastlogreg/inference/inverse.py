@@ -33,6 +33,7 @@ class Inverse(NamedTuple):
     scale: np.ndarray  # which gives the Hessian a unit diagonal, so that the columns' units do not matter
     is_undetermined: np.ndarray  # marks the terms that a null direction moves
     rank: int
+    null_directions: sp.csr_array  # terms × directions: how those directions move the terms
 
     def squared_norm(self, gradient: np.ndarray) -> float:
         """Return gᵀ·H⁻¹·g."""
@@ -73,17 +74,25 @@ def invert(terms: Terms, hessian: HessianOperator) -> Inverse:
     squares = scaled_contrasts.power(2)
     is_empty = np.zeros(len(scale))
     is_empty[schur.others] = ~has_information[schur.others]
-    null_squares = squares @ is_empty
+    moves = [scaled_contrasts[:, np.flatnonzero(is_empty)]]
     if is_null.any():
-        null_squares += (scaled_contrasts @ by_level(schur.basis.directions, is_null)).power(2).sum(axis=1)
+        moves.append(scaled_contrasts @ by_level(schur.basis.directions, is_null))
+    null_squares = sum(move.power(2).sum(axis=1) for move in moves)
+    shared_moves = np.empty((len(terms), 0))
     if len(factor.null_directions):
         null = terms.against_base(schur.expand(factor.null_directions)) / scale
         basis = np.linalg.qr(null.T)[0]
+        shared_moves = scaled_contrasts @ basis
         # A null direction that F levels share has entries near 1 / √F, and INVOLVED must not depend on F.
         basis[schur.levels] *= np.sqrt(len(schur.levels))
         null_squares += np.sum((scaled_contrasts @ basis) ** 2, axis=1)
     is_undetermined = null_squares > INVOLVED**2 * (squares @ np.ones(len(scale)))
+    kept = sp.eye_array(len(terms), format="csr")[is_undetermined]  # the other terms move only by round-off
+    null_directions = kept.T @ sp.hstack(
+        [kept @ move for move in moves] + [sp.csr_array(kept @ shared_moves)]
+    )
 
     # `with_ridge` gave curvature to each column's shift of all classes, but those are not parameters.
     n_shifts = np.count_nonzero(has_information[schur.others]) // loss.n_outputs if loss.n_outputs > 1 else 0
-    return Inverse(level_root, root, scale, is_undetermined, rank - n_shifts + level_root.shape[1])
+    rank += level_root.shape[1] - n_shifts
+    return Inverse(level_root, root, scale, is_undetermined, rank, sp.csr_array(null_directions))

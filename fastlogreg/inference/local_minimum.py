@@ -15,8 +15,10 @@ from fastlogreg.inference.whitening import Whitening
 from fastlogreg.kernels.arguments import LEAST_CURVATURE, ROUND_OFF
 from fastlogreg.solvers.outcome import Status
 
-# From zero, a step changes the log-odds by at most about this along each eigenvector. Later, θ may double.
+# Along each eigenvector, a step changes the log-odds by about this at most, or else by the length of θ.
 LONGEST_MOVE = 4.0
+# A last step is taken unchecked if it changes the log-odds by less than about this.
+SHORT_MOVE = 0.25
 # A step must achieve this fraction of the decrease that the gradient predicts.
 SUFFICIENT_DECREASE = 1e-2
 # After this many halvings, a step is too short to matter.
@@ -66,7 +68,7 @@ def descend(
             following = line_search(criterion, space, point, space.unit_length * downhill, 0)
         if following is None and gap <= goal.required_gap(point.value):
             # Along a flat direction, a step can be long although it gains nothing.
-            is_short = np.linalg.norm(step) <= space.unit_length / LONGEST_MOVE
+            is_short = np.linalg.norm(step) <= SHORT_MOVE * space.unit_length
             theta = point.theta + step if is_short else point.theta
             return Minimum(theta, point.value, gradient, hessian, Status.CONVERGED)
         if following is None or not may_step:

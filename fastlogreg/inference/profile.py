@@ -1,5 +1,7 @@
 """Likelihood-ratio tests and profile intervals, from refits with some terms held still.
 
+A term is one row of the summary's table here, as in `terms.py`.
+
 Let f be the criterion, and P(t) its minimum with one term held at a distance t from its estimate. The ends of
 an interval solve r(t) = z, where r = √(2·(P(t) − min f)) and z is a normal quantile. Since r is nearly
 linear, Newton's method takes few refits. Firth's refits all keep the penalty of the whole model.
@@ -100,17 +102,18 @@ class Profiler:
         """Return twice the rise of the criterion above its optimum."""
         return max(0.0, 2 * (refit.value - self.optimum.value))
 
-    def statistic(self, terms: np.ndarray) -> float:
-        """Return the likelihood-ratio statistic for setting these terms to zero together."""
+    def test(self, terms: np.ndarray) -> tuple[float, int]:
+        """Return the likelihood-ratio statistic, and its degrees of freedom, for zeros in all these terms."""
         constraints = self.space.constraints(terms)
         if not len(constraints):
-            return 0.0
+            return 0.0, 0
         held, free = split_directions(constraints)
         theta = self.optimum.theta
         responses = self.covariance @ held
         start = theta - responses @ np.linalg.lstsq(held.T @ responses, theta @ held)[0]
         refit = self.lowest_refit(self.refit(free @ (start @ free), free), free)
-        return self.deviance(refit) if refit.status is Status.CONVERGED else failed()
+        statistic = self.deviance(refit) if refit.status is Status.CONVERGED else failed()
+        return statistic, len(constraints)
 
     def interval(self, term: int, z: float) -> tuple[float, float]:
         """Return the values of a term at which the likelihood-ratio statistic reaches z²."""
@@ -129,22 +132,22 @@ class Profiler:
         variance = float(direction @ self.covariance @ direction)
         tangent = self.covariance @ direction / variance
         t = min(z * np.sqrt(variance), z * size)
-        inside, outside = 0.0, np.inf
+        short, beyond = 0.0, np.inf  # the bracket: r(short) < z ≤ r(beyond)
         for _ in range(MOST_REFITS):
             refit = self.refit(theta + t * tangent, free)
-            is_closed = outside - inside <= ROOT_TOLERANCE**2 * t
+            is_closed = beyond - short <= ROOT_TOLERANCE**2 * t
             is_end = is_closed or abs(np.sqrt(self.deviance(refit)) - z) <= ROOT_TOLERANCE
             if is_end and (lowest := self.lowest_refit(refit, free)) is not refit:
                 refit = lowest
                 is_end = False
-                outside = np.inf
+                beyond = np.inf
             r = np.sqrt(self.deviance(refit))
             if r < z:
-                inside = t
+                short = t
             elif refit.status is Status.CONVERGED:
-                outside = t
+                beyond = t
             else:  # it is only an upper bound on P, so a shorter step is tried
-                t = (inside + t) / 2
+                t = (short + t) / 2
                 continue
             if is_separated and r < min(FLAT, z) and t > FAR * size:
                 return np.inf
@@ -153,11 +156,13 @@ class Profiler:
             if is_end:
                 if refit.status is not Status.CONVERGED:
                     break
-                return proposal if inside <= proposal <= min(outside, GROWTH * t) else t
-            if r < z or not inside:  # a refit beyond the end may have left the lowest local minimum
+                return proposal if short <= proposal <= min(beyond, GROWTH * t) else t
+            # The next start lies on the line through this refit. One beyond the end may be in another local
+            # minimum, so it sets the line only while there is no refit short of the end.
+            if r < z or not short:
                 tangent = (refit.theta - theta) / t
-            if not inside < proposal < outside:
-                proposal = (inside + outside) / 2
+            if not short < proposal < beyond:
+                proposal = (short + beyond) / 2
             t = min(proposal, GROWTH * t)
         return failed()
 

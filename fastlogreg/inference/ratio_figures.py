@@ -35,10 +35,10 @@ class RatioFigures:
         self.intervals(PRINTED_LEVEL)
         return {"profiler": None, "p_values": self.p_values(), "intervals": dict(self.known_intervals)}
 
-    def statistic(self, terms: np.ndarray) -> float:
-        """Return the likelihood-ratio statistic for setting these terms to zero together."""
+    def test(self, terms: np.ndarray) -> tuple[float, int]:
+        """Return `Profiler.test`."""
         with self.refitting("another likelihood-ratio test") as profiler:
-            return profiler.statistic(terms)
+            return profiler.test(terms)
 
     def p_values(self) -> np.ndarray:
         """Return each term's p-value against zero, from χ² with one degree of freedom."""
@@ -46,7 +46,7 @@ class RatioFigures:
             with self.refitting("p-values") as profiler:
                 statistics = np.full(len(profiler.reasons), np.nan)
                 for term in np.flatnonzero(profiler.reasons != "aliased"):
-                    statistics[term] = profiler.statistic(np.array([term]))
+                    statistics[term] = profiler.test(np.array([term]))[0]
             self.known_p_values = special.chdtrc(1, statistics)
         return self.known_p_values.copy()
 

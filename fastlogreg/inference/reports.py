@@ -12,12 +12,13 @@ from fastlogreg.frames.features import Numeric
 from fastlogreg.frames.layout import Layout
 from fastlogreg.frames.term_names import term_positions
 from fastlogreg.frames.what_if import EncodedRows
-from fastlogreg.inference.effects import DeltaMethod, marginal_effects
+from fastlogreg.inference.effects import DeltaMethod, Population, marginal_effects
 from fastlogreg.inference.factored import ProductSum, matrix_from
 from fastlogreg.inference.odds_table import Line, lines_of
+from fastlogreg.inference.solutions import Solutions
 from fastlogreg.inputs.alignment import misalignment
 from fastlogreg.inputs.arrays import check_offsets, check_weights
-from fastlogreg.messages import warn
+from fastlogreg.messages import listing, warn
 from fastlogreg.objective.interface import HESSIAN_LIMIT
 
 # A covariance scaled to a unit diagonal is singular if it has an eigenvalue below this.
@@ -48,6 +49,7 @@ class Reports(ABC):
     encoder: Encoder | None
     class_counts: np.ndarray | None
     has_offset: bool
+    _solutions: Solutions | None
 
     @property
     @abstractmethod
@@ -61,7 +63,7 @@ class Reports(ABC):
     def conf_int(self, level: float = 0.95) -> np.ndarray: ...
 
     @abstractmethod
-    def _ratio_statistic(self, positions: np.ndarray) -> float: ...
+    def _ratio_test(self, positions: np.ndarray) -> tuple[float, int]: ...
 
     def odds_ratios(
         self, level: float = 0.95, per: Mapping[str, float] | None = None, backend: str = "pandas"
@@ -95,9 +97,8 @@ class Reports(ABC):
             return np.hstack([values, np.full((len(values), 1), of_reference, values.dtype)])[:, positions]
 
         scales = np.where(np.isnan(units), 1, units)
-        ends = np.sort(
-            [by_line(end, np.nan) * scales for end in np.moveaxis(self.conf_int(level), -1, 0)], axis=0
-        )
+        ends = np.array([by_line(end, np.nan) * scales for end in np.moveaxis(self.conf_int(level), -1, 0)])
+        ends = np.where(scales < 0, ends[::-1], ends)
         with np.errstate(over="ignore"):
             ratios, lower, upper = np.exp([by_line(self.coef, 0) * scales, *ends]).reshape(3, -1)
         counts = np.array(list(map(self._counts_of, lines))).reshape(len(lines), len(self.classes))
@@ -136,8 +137,8 @@ class Reports(ABC):
         """
         reach = normal_quantile(level)
         delta, rows, offsets = self._read(X, offset)
-        margins = delta.margins(rows.matrix, offsets)
-        return special.expit(margins[:, None] + np.outer(delta.margin_errors(rows.matrix), [-reach, reach]))
+        errors = delta.by_rows(delta.errors, rows.matrix)
+        return special.expit(delta.margins(rows.matrix, offsets)[:, None] + np.outer(errors, [-reach, reach]))
 
     def marginal_effects(
         self,
@@ -152,16 +153,17 @@ class Reports(ABC):
 
         For a number it is the derivative. For a level it is the change from the column's reference, with
         every row set to each in turn. The table has the columns effect, std_err, p_value, lower and upper.
+        Columns of 64 or more levels are left out.
         """
         reach = normal_quantile(level)
         delta, rows, offsets = self._read(X, offset)
         fractions = weight_fractions(X, sample_weight, rows.matrix.shape[0])
         names, effects, errors = [], [], []
-        for key, (effect, gradient) in marginal_effects(delta, rows, offsets, fractions):
+        for key, (effect, gradient) in marginal_effects(Population(delta, rows, offsets, fractions)):
             names.append(key if isinstance(key, str) else rows.layout.output_names[key])
             effects.append(effect)
             errors.append(delta.errors(gradient[None])[0])
-        effect, error = np.array([effects, errors])
+        effect, error = np.where(np.isnan(errors), np.nan, [effects, errors])
         columns = {"effect": effect, "std_err": error, "p_value": 2 * special.ndtr(-np.abs(effect / error))}
         return as_frame(
             {"name": names},
@@ -177,19 +179,21 @@ class Reports(ABC):
         delta, rows, offsets = self._read(X, offset)
         fractions = weight_fractions(X, sample_weight, rows.matrix.shape[0])
         values, matrices = rows.variations(column)
-        means, gradients = map(
-            np.array, zip(*(delta.mean_probability(own, offsets, fractions) for own in matrices), strict=True)
-        )
-        errors = delta.errors(gradients) / (
-            means * (1 - means)
-        )  # of the log-odds, which keeps the band in range
+        estimates = map(Population(delta, rows, offsets, fractions).mean_probability, matrices)
+        means, gradients = map(np.array, zip(*estimates, strict=True))
+        if np.isnan(means).all():
+            unknown = listing(self.names[self.reasons != ""].tolist())
+            raise ValueError(f"The effect of {column!r} depends on aliased or separated terms: {unknown}.")
+        # The band is made in log-odds, which keeps it between 0 and 1.
+        errors = delta.errors(gradients) / (means * (1 - means))
         return values, special.expit(special.logit(means) + np.outer([0, -reach, reach], errors))
 
     def _first(self) -> int:
         """Return the position in `names` of the first feature, which follows any intercept."""
         if self.class_counts is None:  # as in a pickle of version 0.2.0
             return int(self.names[0].strip("()") == "intercept")
-        return len(self.names) + 1 - self.class_counts.shape[1]
+        n_features = self.class_counts.shape[1] - 1  # its first column holds the totals
+        return len(self.names) - n_features
 
     def _n_features(self) -> int:
         return len(self.names) - self._first()
@@ -204,10 +208,10 @@ class Reports(ABC):
             return term_positions(self.encoder, self._n_features())
         return {name: np.array([j]) for j, name in enumerate(self.names[self._first() :])}
 
-    def _factors(self) -> ProductSum:
-        if self.cov_factors is None:
+    def _estimates(self) -> tuple[Solutions, ProductSum]:
+        if self._solutions is None or self.cov_factors is None:
             raise ValueError("This summary was stored by fastlogreg 0.2.0. Call `summary` again for this.")
-        return self.cov_factors
+        return self._solutions, self.cov_factors
 
     def _counts_of(self, line: Line) -> np.ndarray:
         """Return the rows of each class at the line's level, or NaN if it is no level."""
@@ -219,24 +223,20 @@ class Reports(ABC):
         return totals * np.nan if line.others is None else totals - by_feature[:, line.others].sum(axis=1)
 
     def _test(self, positions: np.ndarray) -> tuple[float, int]:
-        """Return the statistic and its degrees of freedom. Aliased coefficients are left out of the test."""
-        reasons = np.atleast_2d(self.reasons)[:, positions]
-        positions = positions[(reasons != "aliased").all(axis=0)]
-        flat = (positions + len(self.names) * np.arange(len(reasons))[:, None]).ravel()
-        if not 0 < len(flat) <= HESSIAN_LIMIT:
-            return np.nan, len(flat)
+        """Return the statistic and its degrees of freedom. Only what the data determine is tested."""
         if self.method == "likelihood":
-            return self._ratio_statistic(positions), len(flat)
-        coef = self.coef.ravel()[flat]
-        cov = matrix_from(tuple((left[flat], right[flat]) for left, right in self._factors()), len(flat))
-        errors = np.sqrt(cov.diagonal())
-        if np.isnan(coef).any() or not errors.all():
-            return np.nan, len(flat)
-        variances, directions = np.linalg.eigh(cov / np.outer(errors, errors))
-        is_singular = variances[0] < SINGULAR  # as with fewer clusters than coefficients
-        return np.nan if is_singular else float(((coef / errors) @ directions) ** 2 @ (1 / variances)), len(
-            flat
+            return self._ratio_test(positions)
+        solutions, factors = self._estimates()
+        flat = (positions + len(self.names) * np.arange(len(self.classes) - 1)[:, None]).ravel()
+        reasons = self.reasons.ravel()[flat]
+        if len(flat) > HESSIAN_LIMIT or "separated" in reasons:
+            return np.nan, int(np.count_nonzero(reasons != "aliased"))
+        functions = solutions.testable(flat)
+        values = functions @ solutions.coef
+        cov = matrix_from(
+            tuple((functions @ left, functions @ right) for left, right in factors), len(values)
         )
+        return wald_statistic(values, cov), len(values)
 
     def _read(self, X: Any, offset: Any) -> tuple[DeltaMethod, EncodedRows, np.ndarray | float]:
         if len(self.classes) > 2:
@@ -252,10 +252,21 @@ class Reports(ABC):
         # An offset is for the log-odds of the later class, even if that is the base.
         sign = 1 if self.classes[0] < self.classes[1] else -1
         return (
-            DeltaMethod(self.coef, self._factors(), bool(self._first())),
+            DeltaMethod(*self._estimates(), bool(self._first())),
             rows,
             0.0 if offsets is None else sign * offsets[0],
         )
+
+
+def wald_statistic(values: np.ndarray, cov: np.ndarray) -> float:
+    """Return vᵀ·cov⁻¹·v, or NaN if cov is singular, as it is with fewer clusters than values."""
+    errors = np.sqrt(cov.diagonal())
+    if not len(values) or not errors.all():
+        return np.nan
+    variances, directions = np.linalg.eigh(cov / np.outer(errors, errors))
+    if variances[0] < SINGULAR:
+        return np.nan
+    return float(((values / errors) @ directions) ** 2 @ (1 / variances))
 
 
 def weight_fractions(X: Any, sample_weight: Any, n_rows: int) -> np.ndarray:

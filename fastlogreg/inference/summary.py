@@ -14,6 +14,7 @@ from fastlogreg.frames.encoder import Encoder
 from fastlogreg.inference.factored import ProductSum, diagonal_of, matrix_from
 from fastlogreg.inference.ratio_figures import PRINTED_LEVEL, RatioFigures
 from fastlogreg.inference.reports import Reports, as_frame, normal_quantile
+from fastlogreg.inference.solutions import Solutions
 
 HEADINGS = ("coef", "std err", "z", "p", "[2.5%", "97.5%]", "odds ratio", "[2.5%", "97.5%]")
 EXPLANATIONS = {
@@ -93,6 +94,7 @@ class Summary(Reports):
     encoder: Encoder | None = None
     has_offset: bool = False
     class_counts: np.ndarray | None = None  # as `counts_by_level.py` describes
+    _solutions: Solutions | None = None
     _ratios: RatioFigures | None = None
 
     @property
@@ -212,12 +214,12 @@ class Summary(Reports):
         content = paragraph(self._preamble()) + tables + paragraph(self._notes())
         return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
 
-    def _ratio_statistic(self, positions: Sequence[int] | np.ndarray) -> float:
-        """Return the likelihood-ratio statistic for zeros at these positions of `names`, in all classes."""
+    def _ratio_test(self, positions: Sequence[int] | np.ndarray) -> tuple[float, int]:
+        """Test for zeros at these positions of `names`, in all classes, by the likelihood ratio."""
         if not self._ratios:
             raise ValueError("Likelihood-ratio tests need summary(..., method='likelihood').")
         terms = np.arange(self.coef.size).reshape(-1, len(self.names))
-        return self._ratios.statistic(np.unique(terms[:, np.asarray(positions, np.intp)]))
+        return self._ratios.test(np.unique(terms[:, np.asarray(positions, np.intp)]))
 
     def _criterion(self, price: float) -> float:
         return np.nan if self.is_pseudo_likelihood else price * self.n_parameters - 2 * self.log_likelihood

@@ -76,7 +76,11 @@ def ratio_text(ratio: float, lower: float, upper: float, note: str) -> str:
     if note == "reference":
         return "reference"
     if np.isnan(ratio):
-        return f"not estimable ({note})"
+        return (
+            f"not estimable ({note})"
+            if np.isnan([lower, upper]).all()
+            else f"{note} ({lower:.3g} to {upper:.3g})"
+        )
     # Ratios that lie close to 1 get the digits that show it.
     closeness = max(abs(lower - 1), abs(upper - 1), 1e-9)
     digits = 3 if not closeness < 0.1 else 2 - int(np.floor(np.log10(closeness)))
