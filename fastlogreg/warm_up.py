@@ -72,7 +72,8 @@ def precompile(
 
 def compile_for_threads() -> None:
     """Compile the kernels that only fits on several threads reach."""
-    kernels.passes.add_blocks(1, np.zeros((2, 1)), np.zeros(1))
+    for sums in (np.zeros((2, 1)), np.zeros((2, 1), np.float32)):
+        kernels.passes.add_blocks(1, sums, np.zeros(1))
     for dtype in (np.uint8, np.uint16, np.uint32):
         kernels.table_fields.count_codes(1, read_only(np.zeros(1, dtype)), NO_WEIGHTS, np.zeros((1, 1)))
     kernels.launch.call_on_pool(lambda: None, 1)

@@ -210,6 +210,7 @@ def test_the_plot_leaves_out_a_wide_factor():
         "x0",
         "x1",
         "x2",
+        "f0=v000000",
         "f0=v000001",
         "f0=v000002",
     ]
