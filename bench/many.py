@@ -104,7 +104,7 @@ def polars_ds(data: Models, tol: float) -> Call:
     fit = logistic_reg(*features.columns, target="y", add_bias=True, tol=tol).alias("coef")
 
     def call() -> tuple[Any, Any]:
-        coef = frame.group_by("by").agg(fit).sort("by")["coef"].explode().to_numpy().reshape(data.count, -1)
+        coef = np.reshape(frame.group_by("by").agg(fit).sort("by")["coef"].to_list(), (data.count, -1))
         return coef[:, :-1], coef[:, -1]
 
     return call
