@@ -8,10 +8,9 @@ from fastlogreg.deferred import is_sparse_matrix
 from fastlogreg.design.prediction import predict_rows
 from fastlogreg.estimators.linear_model import LinearModel
 from fastlogreg.estimators.sql import Writer, identifier
-from fastlogreg.frames.features import Numeric
-from fastlogreg.frames.layout import Layout
 from fastlogreg.frames.products import term_products
 from fastlogreg.frames.term_names import column_names, term_positions
+from fastlogreg.frames.what_if import layout_of
 from fastlogreg.inputs.alignment import has_index
 from fastlogreg.inputs.arrays import check_matrix, count_rows
 from fastlogreg.inputs.containers import is_frame, refuse_dask
@@ -81,8 +80,7 @@ class Handover(LinearModel):
             raise ValueError("to_sql takes an offset only with two classes.")
         if offset is None and getattr(self, "needs_offset_", False):
             raise ValueError("This model was fitted with an offset, so name its column: pass offset=.")
-        encoder = getattr(self, "encoder_", None)
-        layout = encoder._fitted_layout() if encoder else Layout(list(map(Numeric, range(coef.shape[1]))))
+        layout = layout_of(getattr(self, "encoder_", None), coef.shape[1])
         sign = "-" if position else "+"
         offsets = [] if offset is None else [f"({sign}{identifier(offset)})"]
         others, constants = (np.delete(own - own[position], position, axis=0) for own in (coef, intercept))

@@ -46,7 +46,7 @@ class EncodedRows:
             raise ValueError(f"X has {self.matrix.shape[1]} features, but the model has {n_features}.")
         # A prediction refuses bad values.
         predict_rows(self.matrix, np.ones((1, n_features)), np.zeros(1), None, MARGINS, 1)
-        self.layout = encoder._fitted_layout() if encoder else Layout(list(map(Numeric, range(n_features))))
+        self.layout = layout_of(encoder, n_features)
 
     @cached_property
     def coded(self) -> CodedColumns:
@@ -111,3 +111,8 @@ class EncodedRows:
 def level_positions(feature: Categorical) -> list[int]:
     """Return the position of each level among the column's outputs, with any reference first."""
     return [REFERENCE] * bool(feature.reference) + list(range(feature.width))
+
+
+def layout_of(encoder: Encoder | None, n_features: int) -> Layout:
+    """Return the encoder's layout, or without one that of plain numbered columns."""
+    return encoder._fitted_layout() if encoder else Layout(list(map(Numeric, range(n_features))))

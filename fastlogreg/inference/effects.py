@@ -109,9 +109,10 @@ def marginal_effects(population: Population) -> Iterator[tuple[int | str, Estima
     delta, rows = population.delta, population.rows
     layout = rows.layout
     p = population.probabilities(rows.matrix)
-    slopes = population.fractions * p * (1 - p)
-    bends = slopes * (1 - 2 * p)  # the derivative of `slopes` in the margin
-    bend_sums = delta.sums(rows.matrix, bends)
+    # The derivatives of each row's weighted probability in its margin.
+    first_derivatives = population.fractions * p * (1 - p)
+    second_derivatives = first_derivatives * (1 - 2 * p)
+    second_sums = delta.sums(rows.matrix, second_derivatives)
     for feature, start, name in zip(layout.features, layout.starts, column_names(layout.names), strict=False):
         if isinstance(feature, Categorical):
             if 0 < feature.width < WIDE_LEVELS:
@@ -123,12 +124,12 @@ def marginal_effects(population: Population) -> Iterator[tuple[int | str, Estima
         elif rows.is_linear(feature):
             position = delta.first + start
             coef = delta.coef[position]
-            gradient = coef * bend_sums
-            gradient[position] += slopes.sum()
-            yield name, Estimate(coef * slopes.sum(), gradient)
+            gradient = coef * second_sums
+            gradient[position] += first_derivatives.sum()
+            yield name, Estimate(coef * first_derivatives.sum(), gradient)
         else:
             change = rows.derivative(feature)
             rates = change @ delta.coef[delta.first :]
-            gradient = delta.sums(rows.matrix, bends * rates)
-            gradient[delta.first :] += slopes @ change
-            yield name, Estimate(slopes @ rates, gradient)
+            gradient = delta.sums(rows.matrix, second_derivatives * rates)
+            gradient[delta.first :] += first_derivatives @ change
+            yield name, Estimate(first_derivatives @ rates, gradient)

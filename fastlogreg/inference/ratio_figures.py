@@ -16,6 +16,13 @@ from fastlogreg.kernels.tasks import using_threads
 PRINTED_LEVEL = 0.95
 
 
+def normal_quantile(level: float) -> float:
+    """Return how many standard errors a two-sided interval of this level reaches."""
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, such as 0.95. Got {level!r}.")
+    return float(-special.ndtri((1 - level) / 2))
+
+
 class RatioFigures:
     """Keeps the figures, over `Summary.coef.ravel()`. After pickling it has those, but no profiler."""
 
@@ -54,7 +61,7 @@ class RatioFigures:
         """Return the lower and upper end of each term's profile interval."""
         level = float(level)
         if level not in self.known_intervals:
-            z = -special.ndtri((1 - level) / 2)
+            z = normal_quantile(level)
             with self.refitting(f"intervals at the level {level:g}") as profiler:
                 ends = np.full((len(profiler.reasons), 2), np.nan)
                 for term in np.flatnonzero(profiler.reasons != "aliased").tolist():

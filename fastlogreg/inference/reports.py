@@ -15,6 +15,7 @@ from fastlogreg.frames.what_if import EncodedRows
 from fastlogreg.inference.effects import DeltaMethod, Population, marginal_effects
 from fastlogreg.inference.factored import ProductSum, matrix_from
 from fastlogreg.inference.odds_table import Line, lines_of
+from fastlogreg.inference.ratio_figures import normal_quantile
 from fastlogreg.inference.solutions import Solutions
 from fastlogreg.inputs.alignment import misalignment
 from fastlogreg.inputs.arrays import check_offsets, check_weights
@@ -23,13 +24,6 @@ from fastlogreg.objective.interface import HESSIAN_LIMIT
 
 # A covariance scaled to a unit diagonal is singular if it has an eigenvalue below this.
 SINGULAR = 1e-13
-
-
-def normal_quantile(level: float) -> float:
-    """Return how many standard errors a two-sided interval of this level reaches."""
-    if not 0 < level < 1:
-        raise ValueError(f"level must lie between 0 and 1, such as 0.95. Got {level!r}.")
-    return float(-special.ndtri((1 - level) / 2))
 
 
 def as_frame(keys: dict[str, Any], columns: dict[str, Any], backend: str) -> Any:

@@ -12,8 +12,8 @@ from fastlogreg.caching import cached_property
 from fastlogreg.deferred import special
 from fastlogreg.frames.encoder import Encoder
 from fastlogreg.inference.factored import ProductSum, diagonal_of, matrix_from
-from fastlogreg.inference.ratio_figures import PRINTED_LEVEL, RatioFigures
-from fastlogreg.inference.reports import Reports, as_frame, normal_quantile
+from fastlogreg.inference.ratio_figures import PRINTED_LEVEL, RatioFigures, normal_quantile
+from fastlogreg.inference.reports import Reports, as_frame
 from fastlogreg.inference.solutions import Solutions
 
 HEADINGS = ("coef", "std err", "z", "p", "[2.5%", "97.5%]", "odds ratio", "[2.5%", "97.5%]")
